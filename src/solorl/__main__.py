@@ -1,0 +1,3 @@
+from solorl.cli.main import main
+
+main()
