@@ -1,0 +1,158 @@
+"""Which columns hold the prompt, the answer and the id."""
+
+import json
+import re
+import unicodedata
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+from solorl.tasks.files.reading import BadRow, Reading, listed, quoted
+
+CHATS = ("messages", "conversations", "conversation")
+"""Columns that hold a whole conversation, which may end with the solution."""
+PROMPTS = ("prompt", "problem", "question", "query", "instruction", "input", *CHATS)
+FINAL_ANSWERS = ("reward_model.ground_truth", "expected_answer", "final_answer", "correct_answer", "answer")
+ANSWERS = (*FINAL_ANSWERS, "ground_truth", "gold_answer", "solution", "reference", "target", "label", "output")
+"""Like `PROMPTS`, in order of preference."""
+_PROMPT_PARTS = ("choices", "options", "context", "passage", "system", "system_prompt")
+
+Column = tuple[str, ...]
+"""A column's name, then the keys that lead into its value."""
+
+
+@lru_cache(maxsize=4096)
+def fold(name: str) -> str:
+    """One spelling for `Final Answer`, `finalAnswer` and `final_answer`."""
+    return re.sub(r"[\s_\-:*\ufeff\u200b]", "", unicodedata.normalize("NFKC", name).casefold())
+
+
+def _matches(wanted: str, names: Iterable[str]) -> list[str]:
+    """The names that spell `wanted`, the exact spelling first."""
+    return sorted((name for name in names if fold(name) == fold(wanted)), key=lambda name: name != wanted)
+
+
+def find(wanted: str, names: Sequence[str]) -> Column | None:
+    root, *keys = wanted.split(".")
+    if found := _matches(wanted, names):
+        return (found[0],)
+    return (found[0], *keys) if keys and (found := _matches(root, names)) else None
+
+
+def _candidates(named: str | None, usual: Sequence[str], names: Sequence[str]) -> list[Column]:
+    found = [column for wanted in ([named] if named else usual) if (column := find(wanted, names))]
+    return found if found or named else [column for wanted in usual if (column := find(wanted + "s", names))]
+
+
+def recognised(names: Sequence[str], reading: Reading) -> int:
+    """How much `names` look like a header: 2 for a prompt column, plus 1 for an answer column."""
+    options, folded = reading.options, set(map(fold, names))
+    has_prompt = bool(folded & _spellings(options.prompt_column, PROMPTS))
+    return 2 * has_prompt + bool(folded & _spellings(options.answer_column, ANSWERS))
+
+
+@lru_cache(maxsize=16)
+def _spellings(named: str | None, usual: tuple[str, ...]) -> frozenset[str]:
+    """The folded names in which `_candidates` finds something."""
+    wanted = [named] if named else [*usual, *(name + "s" for name in usual)]
+    return frozenset(fold(part) for name in wanted for part in (name, name.partition(".")[0]))
+
+
+def value_at(row: Mapping[str, Any], column: Column) -> Any:
+    value = row[column[0]]
+    if len(column) == 1:
+        return value
+    for key in column[1:]:
+        if isinstance(value, str):  # A CSV file holds a nested object as JSON in a cell.
+            try:
+                value = json.loads(value)
+            except (ValueError, RecursionError):
+                raise BadRow(f"{quoted(column[0])} is not a JSON object", "Save the data as JSON Lines") from None
+        if not isinstance(value, Mapping) or not (found := [key] if key in value else _matches(key, map(str, value))):
+            return None
+        value = value.get(found[0])
+    return value
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The columns to read in rows that have the same names."""
+
+    prompt: Column
+    answer: Column | None
+    id: Column | None
+    others: dict[str, str]
+    """The row's name for each column that reward functions get."""
+    chat: bool
+    """Whether a closing assistant message is the solution, and no part of the prompt."""
+    doubts: tuple[str, ...]
+
+    def __str__(self) -> str:
+        parts = {"prompt": self.prompt, "answer": self.answer, "id": self.id}
+        chosen = [f"{role} from {quoted('.'.join(column))}" for role, column in parts.items() if column]
+        if not self.answer:
+            chosen.append("answer from the last assistant message" if self.chat else "no answer")
+        return ", ".join(chosen)
+
+
+def choose_layout(names: Sequence[str], reading: Reading) -> Layout:
+    """The layout of rows with these column names. Raises `BadRow` if they lack one that is needed."""
+    options = reading.options
+
+    def missing(role: str, named: str | None, usual: Sequence[str]) -> BadRow:
+        looked_for = f"{quoted(named)} (task.{role}_column)" if named else f"for the {role}, such as {listed(usual)},"
+        return BadRow(
+            f"there is no column {looked_for} among {listed(names) or 'its values'}",
+            f"Name the right one with task.{role}_column",
+        )
+
+    prompts = _candidates(options.prompt_column, PROMPTS, names)
+    if options.answer_column:
+        prompts = [column for column in prompts if column != find(options.answer_column, names)]
+    if not prompts:
+        raise missing("prompt", options.prompt_column, PROMPTS[:3])
+    prompt = prompts[0]
+    chat = fold(prompt[-1]) in CHATS
+    answers = [column for column in _candidates(options.answer_column, ANSWERS, names) if column != prompt]
+    if not answers and (options.answer_column or (reading.need_reference and not chat)):
+        raise missing("answer", options.answer_column, ("answer", "solution"))
+    answer = answers[0] if answers else None
+    id_column = find(options.id_column, names) if options.id_column else None
+    if options.id_column and not id_column:
+        raise missing("id", options.id_column, ())
+
+    doubts = []
+    for role, column, rivals in (("prompt", prompt, prompts[1:]), ("answer", answer, answers[1:])):
+        if column and len(twins := _matches(column[0], names)) > 1 and not _singled_out(role, twins, reading):
+            raise BadRow(f"the columns {listed(twins)} could each be the {role}", "Rename all but one")
+        # A worked solution beside a final answer, or a chat beside a question, is usual and no cause for doubt.
+        if column and (rivals := [rival for rival in rivals if fold(rival[0]) not in (*CHATS, "solution")]):
+            doubts.append(
+                f"the {role} is read from {quoted('.'.join(column))} and not from "
+                f"{listed(map('.'.join, rivals))}; task.{role}_column chooses"
+            )
+    if not options.prompt_column and (parts := [name for part in _PROMPT_PARTS for name in _matches(part, names)]):
+        doubts.append(f"the prompt is {quoted(prompt[0])} alone, so the model does not see {listed(parts)}")
+
+    if reading.columns is None:
+        others = {name: name for name in names if (name,) != prompt}
+    else:
+        others = {wanted: found[0] for wanted in sorted(reading.columns) if (found := _matches(wanted, names))}
+    return Layout(prompt, answer, id_column, others, chat, tuple(doubts))
+
+
+def _singled_out(role: str, twins: list[str], reading: Reading) -> bool:
+    return twins.count(getattr(reading.options, f"{role}_column")) == 1
+
+
+def needed_columns(names: Sequence[str], origin: str, reading: Reading) -> list[str]:
+    """The columns to fetch from a store that can fetch some without the others."""
+    try:
+        layout = choose_layout(names, reading)
+    except BadRow:
+        return list(names)  # The first rows will raise it again, with their place.
+    needed = {column[0] for column in (layout.prompt, layout.answer, layout.id) if column} | {*layout.others.values()}
+    for doubt in layout.doubts:
+        reading.note(origin, doubt)
+    return [name for name in names if name in needed]

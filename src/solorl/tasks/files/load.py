@@ -1,0 +1,173 @@
+"""From a source to a set of problems."""
+
+import re
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import replace
+from itertools import chain, islice
+from typing import Any
+
+from solorl.errors import InputError
+from solorl.records import Message
+from solorl.tasks.files.layout import Column, Layout, choose_layout, fold, value_at
+from solorl.tasks.files.numbers import MAX_NUMBER, NumberStyle
+from solorl.tasks.files.options import FileOptions
+from solorl.tasks.files.problem_set import Fields, ProblemSet
+from solorl.tasks.files.reading import HEAD_ROWS, BadRow, Reading, Row, Table, listed, quoted
+from solorl.tasks.files.sources import blamed_on, tables
+from solorl.tasks.files.values import answer_text, damage, final_answer, json_value, lost_backslash, read_prompt
+
+NAMED_SKIPS = 10
+"""Skipped rows that get a note of their own."""
+_PROSE = re.compile(r"(?:(?<![\\\w])[^\W\d]{2,}[,.]? ){6}")
+
+
+def load_problems(
+    source: Any,
+    options: FileOptions,
+    *,
+    split: str = "train",
+    need_reference: bool = True,
+    columns: Collection[str] | None = None,
+) -> ProblemSet:
+    """Read problems, or raise `InputError` with the file and row at fault.
+
+    `source` is a path, folder, glob or `hf://owner/name[:config][@split]`; a list of dicts, a data frame or a
+    `datasets.Dataset`; or a list of those. `split` is read where a source has several and names none. Without
+    `need_reference`, a row may lack an answer. `columns` are wanted in `Problem.columns`; None is all but the prompt.
+    """
+    reading = Reading(options, split, need_reference, columns)
+    problems = ProblemSet()
+    origins = []
+    for table in tables(source, reading):
+        origins.append(table.origin)
+        before = len(problems) + reading.skipped
+        _TableReader(table, reading, problems).read()
+        if len(problems) + reading.skipped == before:
+            reading.note(table.origin, "there are no rows")
+    if not problems:
+        subject = origins[0] if len(origins) == 1 else listed(origins, 3)
+        if reading.skipped:
+            raise InputError(f"{subject}: every row is bad, so no problems are left. {reading.notes()[-1]}")
+        raise InputError(f"{subject}: there are no problems, as it is empty or has only a header. Add some rows.")
+    problems.skipped, problems.notes = reading.skipped, reading.notes()
+    if reading.skipped:
+        problems.notes.insert(0, f"Skipped {reading.skipped:,} of {reading.skipped + len(problems):,} rows.")
+    problems.finish(named_ids=bool(options.id_column))
+    return problems
+
+
+class _TableReader:
+    """Adds one table's rows to `problems`. Rows of JSON may differ in their keys, so each set of keys has a layout."""
+
+    def __init__(self, table: Table, reading: Reading, problems: ProblemSet) -> None:
+        self._table, self._reading, self._problems = table, reading, problems
+        self._layouts: dict[tuple[Any, ...], Layout] = {}
+        self._styles: dict[str, NumberStyle] = {}
+        self._number = 0
+
+    def read(self) -> None:
+        rows = self._rows()
+        head = list(islice(rows, HEAD_ROWS))
+        self._check_columns(head)
+        for self._number, row in chain(head, rows):
+            try:
+                self._problems.add(self._problem(row), self._table.origin, self._number)
+            except BadRow as fault:
+                self._reject(fault)
+
+    def _rows(self) -> Iterator[Row]:
+        with blamed_on(self._table.origin):
+            yield from self._table.rows()
+
+    def _where(self) -> str:
+        return f"{self._table.origin}, row {self._number}"
+
+    def _note(self, doubt: str) -> None:
+        self._reading.note(self._where(), doubt)
+
+    def _reject(self, fault: BadRow) -> None:
+        reading = self._reading
+        if not reading.options.skip_invalid:
+            raise InputError(f"{self._where()}: {fault}. {fault.remedy}, or set task.skip_invalid = true.") from None
+        reading.skipped += 1
+        self._note(f"skipped, because {fault}" if reading.skipped <= NAMED_SKIPS else "skipped as well")
+
+    def _check_columns(self, head: list[Row]) -> None:
+        """Columns that no row has are a fault of the file or the settings, which skipping rows would not mend."""
+        faults = []
+        for self._number, row in head:
+            if isinstance(row, Mapping) and row:
+                try:
+                    self._layout(tuple(row))
+                    return
+                except BadRow as fault:
+                    faults.append(f"{self._where()}: {fault}. {fault.remedy}.")
+        if faults:
+            raise InputError(faults[0])
+
+    def _layout(self, names: tuple[Any, ...]) -> Layout:
+        if (layout := self._layouts.get(names)) is None:
+            if len(self._layouts) > 1000:  # Rows with keys of their own would fill the memory.
+                self._layouts.clear()
+            layout = choose_layout([name for name in names if isinstance(name, str)], self._reading)
+            self._layouts[names] = layout
+            first = self._problems.layouts.setdefault(self._table.origin, str(layout))
+            if fold(first) != fold(str(layout)):
+                self._note(f"the keys differ from those of earlier rows; reading {layout}")
+            for doubt in layout.doubts:
+                self._reading.note(self._table.origin, doubt)
+        return layout
+
+    def _problem(self, row: Any) -> Fields:
+        if isinstance(row, BadRow):
+            raise row
+        if type(row) is not dict and not isinstance(row, Mapping):
+            raise BadRow(f"the row is a {type(row).__name__} and not an object with a prompt and an answer")
+        layout = self._layout(tuple(row))
+        if layout.answer and len(layout.answer) == 1 and (self._table.cells or self._reading.options.decimal):
+            row = self._with_plain_number(row, layout.answer[0])
+        prompt = read_prompt(value_at(row, layout.prompt))
+        solution = None
+        if layout.chat and not isinstance(prompt, str) and prompt[-1]["role"] == "assistant":
+            prompt, solution = prompt[:-1], prompt[-1]["content"]
+        self._look_for_damage(prompt)
+        try:
+            reference = self._reference(value_at(row, layout.answer) if layout.answer else solution, layout)
+        except BadRow:
+            if self._reading.need_reference:
+                raise
+            reference = None
+        columns = {name: json_value(row[key]) for name, key in layout.others.items()}
+        return self._id(row, layout.id) if layout.id else "", prompt, reference, columns
+
+    def _with_plain_number(self, row: Mapping[str, Any], column: str) -> Mapping[str, Any]:
+        if not isinstance(cell := row[column], str) or len(cell) > MAX_NUMBER:
+            return row
+        if column not in self._styles:
+            self._styles[column] = NumberStyle(replace(self._table, rows=self._rows), column, self._reading)
+        return {**row, column: self._styles[column].plain(cell, self._number)}
+
+    def _look_for_damage(self, prompt: str | tuple[Message, ...]) -> None:
+        if doubt := damage(prompt if isinstance(prompt, str) else " ".join(message["content"] for message in prompt)):
+            self._note(doubt)
+
+    def _reference(self, value: Any, layout: Layout) -> str:
+        text = answer_text(value)
+        reference = final_answer(text)
+        if reference is None:
+            raise BadRow(f"the answer {quoted(text)} gives nothing to grade against", "Fill in a final answer")
+        if lost_backslash(value if reference == text else reference):
+            raise BadRow(f"the answer {quoted(value)} lost a backslash to an escape", "Double each backslash")
+        if len(reference) > 30 and self._reading.need_reference and _PROSE.search(reference):
+            if not layout.answer or (fold(layout.answer[-1]) == "solution" and not self._reading.options.answer_column):
+                raise BadRow(f"the solution {quoted(text)} marks no final answer", "End it with \\boxed{...} or ####")
+            self._note(
+                "the answer is prose, which a reply will hardly match; mark its result with \\boxed{...} or ####"
+            )
+        return reference
+
+    def _id(self, row: Mapping[str, Any], column: Column) -> str:
+        name = json_value(value_at(row, column))
+        if name is None or not str(name).strip():
+            raise BadRow("the id is empty", "Fill it in")
+        return answer_text(name) if isinstance(name, float) else str(name).strip()

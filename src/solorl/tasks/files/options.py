@@ -1,0 +1,45 @@
+"""The keys of a recipe's [task] table that say how files are read."""
+
+from typing import Literal
+
+from pydantic import field_validator
+
+from solorl.settings import Settings
+
+
+class FileOptions(Settings):
+    """How to read problems. Most files need none of these."""
+
+    prompt_column: str | None = None
+    """The column of questions or chat messages, if it has no usual name; dots reach into nested objects."""
+    answer_column: str | None = None
+    """The column of answers or worked solutions, if it has no usual name; dots reach into nested objects."""
+    id_column: str | None = None
+    """The column that names each problem; without it, ids are derived from the prompts."""
+    skip_invalid: bool = False
+    """Skip and count bad rows, which otherwise stop the run."""
+    encoding: str | None = None
+    """The encoding of text files, if it is not UTF-8, UTF-16, UTF-32 or Windows-1252."""
+    delimiter: str | None = None
+    """The character between the cells of a CSV file, if it is not a comma, semicolon, tab or bar."""
+    decimal: Literal[".", ","] | None = None
+    """The decimal mark of numeric answers in a table, where the file leaves it open, as 1,200 can."""
+    sheet: str | None = None
+    """The worksheet to read, where several in a workbook hold problems."""
+
+    @field_validator("encoding")
+    @classmethod
+    def _known_encoding(cls, name: str | None) -> str | None:
+        try:
+            "".encode(name or "utf-8")
+        except (LookupError, UnicodeError):
+            raise ValueError(f"'{name}' is not a text encoding; try one such as utf-8, cp1251 or gb18030") from None
+        return name
+
+    @field_validator("delimiter")
+    @classmethod
+    def _one_character(cls, mark: str | None) -> str | None:
+        mark = "\t" if mark in ("tab", "\\t") else mark
+        if mark is not None and (len(mark) != 1 or mark in '"\r\n'):
+            raise ValueError("give one character other than a quote or a line break, or 'tab'")
+        return mark

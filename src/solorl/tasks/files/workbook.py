@@ -1,0 +1,103 @@
+"""Reads xlsx workbooks."""
+
+import re
+import warnings
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from fractions import Fraction
+from itertools import islice
+from pathlib import Path
+from typing import Any
+from zipfile import ZipFile
+
+import openpyxl
+
+from solorl.errors import InputError
+from solorl.tasks.files.grid import data_rows, find_header
+from solorl.tasks.files.layout import fold
+from solorl.tasks.files.numbers import ShownNumber, number_text
+from solorl.tasks.files.reading import HEAD_ROWS, Reading, Row, Table, listed, printable, quoted
+from solorl.tasks.files.text import open_bytes
+
+MAX_PART = 1 << 30
+"""Bytes in a part that is unpacked whole, as all but the worksheets are."""
+
+
+def workbook_tables(path: Path, origin: str, reading: Reading) -> Iterator[Table]:
+    """The one worksheet with problems, valid until the iterator is advanced."""
+    with open_bytes(path) as file:
+        parts = ZipFile(file).infolist()
+        if not any(part.filename.endswith("workbook.xml") for part in parts):
+            raise InputError(
+                f"{origin} is a zip archive and not an xlsx workbook. Unpack it, or save it as xlsx or CSV."
+            )
+        if any(part.file_size > MAX_PART and "worksheets/" not in part.filename for part in parts):
+            raise InputError(f"{origin} unpacks to more than the limit of 1 GiB of text. Save it as CSV.")
+        with _quietly():
+            book = openpyxl.load_workbook(file, read_only=True, data_only=True, keep_links=False)
+        with closing(book):
+            sheet, header = _choose_sheet(book.worksheets, origin, reading)
+            if len(book.worksheets) > 1:
+                origin = f"{origin}, sheet {printable(sheet.title)}"
+            yield Table(origin, lambda: data_rows(_grid(sheet), header, origin, reading, ragged=True), cells=True)
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """openpyxl warns of each feature that it would lose on saving, and nothing is saved here."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", module="openpyxl")
+        yield
+
+
+def _choose_sheet(sheets: list[Any], origin: str, reading: Reading) -> tuple[Any, Row | None]:
+    titles = listed(sheet.title for sheet in sheets)
+    if named := reading.options.sheet:
+        sheets = [sheet for sheet in sheets if fold(sheet.title) == fold(named)]
+        if not sheets:
+            raise InputError(f"{origin} has no sheet {quoted(named)}. Set task.sheet to one of {titles}.")
+    sheets = [sheet for sheet in sheets if sheet.sheet_state == "visible"] or sheets
+    found = {sheet: find_header(islice(_grid(sheet), HEAD_ROWS), reading) for sheet in sheets}
+    best = max(found, key=lambda sheet: found[sheet][0])
+    rivals = [sheet for sheet in sheets if found[sheet][0][0] == found[best][0][0] >= 2]
+    if len(rivals) > 1:
+        best = next((sheet for sheet in rivals if fold(sheet.title) == fold(reading.split)), None)
+        if best is None:
+            titles = listed(sheet.title for sheet in rivals)
+            raise InputError(f"{origin} has problems in the sheets {titles}. Choose one with task.sheet.")
+        reading.note(origin, f"of several sheets with problems, {quoted(best.title)} is read; task.sheet chooses")
+    return best, found[best][1]
+
+
+def _grid(sheet: Any) -> Iterator[Row]:
+    sheet.reset_dimensions()  # Some programs record a wrong size, and rows beyond it would be lost.
+    rows = enumerate(sheet.iter_rows(), 1)
+    while True:
+        with _quietly():
+            batch = [(number, [_value(cell) for cell in cells]) for number, cells in islice(rows, HEAD_ROWS)]
+        if not batch:
+            return
+        yield from (row for row in batch if row[1])
+
+
+def _value(cell: Any) -> Any:
+    """A cell's value. Where its format shows that 033, 50% or 1/3 was typed, that text."""
+    value = cell.value
+    if value is None:
+        return ""
+    if isinstance(value, str):
+        return value.replace("_x000D_", "\r").strip()
+    if isinstance(value, bool) or not isinstance(value, int | float):
+        return value
+    if isinstance(value, float):
+        value = float(f"{value:.15g}")  # A spreadsheet works to 15 digits, and shows 0.1 + 0.2 as 0.3.
+    shape = cell.number_format
+    if shape == "General":
+        return value
+    if re.fullmatch("00+", shape) and value == int(value):
+        return f"{int(value):0{len(shape)}d}"
+    if re.fullmatch(r"[0#.,\\ ]+%", shape):
+        return ShownNumber(number_text(f"{value * 100:.15g}") + "%")
+    if "?/" in shape and abs((fraction := Fraction(value).limit_denominator(9999)) - value) < 1e-12:
+        return str(fraction)
+    return value

@@ -1,0 +1,79 @@
+"""The [task] table of a recipe."""
+
+import json
+import re
+from typing import Any, Literal, Self
+
+from pydantic import Field, field_validator, model_validator
+
+from solorl.settings import Settings
+from solorl.tasks.files import FileOptions
+from solorl.tasks.rewards import RewardOptions
+
+_GENERATED = {"system": "", "prefill": "The answer is", "rewards": ["first_integer"]}
+_DEFAULTS: dict[str | None, dict[str, Any]] = {"largest": _GENERATED, "arithmetic": _GENERATED}
+
+
+# What "\boxed", "\frac", "\times" and "\text" become between double quotes, in TOML as in Python.
+_LOST_BACKSLASH = re.compile(r"[\b\f]\w*|\times\b|\text\w*\{")
+
+
+def _intact(text: str | None) -> str | None:
+    if lost := _LOST_BACKSLASH.search(text or ""):
+        found = json.dumps(lost[0])
+        raise ValueError(f"the backslash of {found} was read as an escape. Double it, or in TOML use 'single quotes'")
+    if re.search("[\ud800-\udfff]", text or ""):
+        raise ValueError("the text is not valid UTF-8. Put it in a recipe file that is saved as UTF-8")
+    return text
+
+
+class Example(Settings):
+    question: str
+    answer: str
+
+    _texts = field_validator("question", "answer")(_intact)
+
+
+class TaskSettings(FileOptions, RewardOptions):
+    name: Literal["largest", "arithmetic", "gsm8k"] | None = None
+    """A built-in task: `largest`, `arithmetic` or `gsm8k`. It gives defaults for the other keys."""
+    type: Any = None
+    """Your own `solorl.Task`, as `file.py:Name`."""
+    train: Any = None
+    """The training problems: a file, folder, glob or hub data set."""
+    eval: Any = None
+    """The evaluation problems; without it, a seeded split of `train`."""
+    train_size: int | None = Field(None, ge=1)
+    """Train on a seeded choice of this many problems; without it, on all."""
+    eval_size: int | None = Field(None, ge=1)
+    """Evaluate on this many problems; without it, on all of `eval`, or on a tenth of `train` (1,000 at most)."""
+    system: str | None = None
+    """The system prompt. An empty one also removes the one that the chat template would add."""
+    examples: list[Example] = Field(default=[])
+    """Worked examples, each with a `question` and an `answer`, shown as earlier turns."""
+    instruction: str | None = None
+    """Added after each question. By default, `math` and `think` ask plain questions for a boxed answer."""
+    prefill: str = ""
+    """The start of the reply, written for the model."""
+    thinking: bool | None = None
+    """Turns thinking on or off, in a chat template that has `enable_thinking`."""
+
+    _texts = field_validator("system", "instruction", "prefill", "reward_regex")(_intact)
+
+    @field_validator("train", "eval")
+    @classmethod
+    def _can_hold_problems(cls, source: Any) -> Any:
+        if isinstance(source, int | float) or (isinstance(source, str) and not source.strip()):
+            raise ValueError(f"give a file, a folder or a glob, not {source!r}")
+        return source
+
+    @model_validator(mode="after")
+    def _has_problems(self) -> Self:
+        if self.name is None and self.type is None and self.train is None:
+            raise ValueError('there are no problems. Set task.train to a file, or task.name to "largest" or "gsm8k"')
+        return self
+
+    def resolved(self) -> Self:
+        """With a built-in task's defaults in the keys that were not set."""
+        defaults = _DEFAULTS.get(self.name, {})
+        return self.model_copy(update={key: defaults[key] for key in defaults.keys() - self.model_fields_set})

@@ -1,0 +1,137 @@
+"""The training and evaluation problems that a [task] table describes."""
+
+import json
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from solorl.errors import InputError
+from solorl.records import Problem, fingerprint
+from solorl.tasks.files import ProblemSet, load_problems
+from solorl.tasks.generators import GENERATORS, generate
+from solorl.tasks.settings import TaskSettings
+from solorl.tasks.task import Task, blaming, checked_prompt
+
+_GSM8K = "hf://openai/gsm8k:main"
+_LARGEST_SPLIT = 1000
+
+
+class Split(Sequence[Problem]):
+    """Some of a set's problems, in their order."""
+
+    def __init__(self, source: ProblemSet, indices: np.ndarray | None = None) -> None:
+        self.source = source
+        self.indices = np.arange(len(source)) if indices is None else indices
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            return [self.source[int(place)] for place in self.indices[index]]
+        return self.source[int(self.indices[index])]
+
+    def __iter__(self) -> Iterator[Problem]:
+        return (self.source[place] for place in self.indices.tolist())
+
+    @property
+    def keys(self) -> np.ndarray:
+        return self.source.keys[self.indices]
+
+    @property
+    def digest(self) -> str:
+        return f"{len(self)} problems, {fingerprint([self.source.digest, self.indices.tolist()])}"
+
+    def where(self, index: int) -> str:
+        return self.source.where(int(self.indices[index]))
+
+    def keep(self, wanted: np.ndarray) -> "Split":
+        return Split(self.source, self.indices[wanted])
+
+    def sample(self, count: int | None) -> "Split":
+        """Those with the lowest hashes: a fixed choice, as good as random, that owes nothing to a run's seed."""
+        return self.keep(np.sort(np.argsort(self.keys, kind="stable")[:count]))
+
+
+def load_splits(
+    settings: TaskSettings, task: Task | None, need_reference: bool, columns: Collection[str] | None
+) -> tuple[Split, Split, list[str]]:
+    """The training problems, the evaluation problems, and notes on anything doubtful in them."""
+
+    def read(source: Any, split: str) -> ProblemSet:
+        if isinstance(source, ProblemSet):
+            return source
+        return load_problems(source, settings, split=split, need_reference=need_reference, columns=columns)
+
+    train_source, eval_source = _sources(settings, task)
+    train = Split(read(train_source, "train"))
+    notes = [] if settings.name in GENERATORS and settings.train is None else list(train.source.notes)
+    if eval_source is None:
+        train, held_out = _hold_out(train, settings.eval_size)
+    else:
+        held_out = Split(read(eval_source, "test")).sample(settings.eval_size)
+        notes += held_out.source.notes
+    train = train.sample(settings.train_size)
+    if (overlap := np.isin(held_out.keys, train.keys)).any():
+        notes.append(
+            f"{overlap.sum():,} of {len(held_out):,} evaluation problems are also training problems, such as "
+            f"{held_out.where(int(overlap.argmax()))}. Accuracy on them may be memory; remove them from one side."
+        )
+    return train, held_out, notes
+
+
+def _sources(settings: TaskSettings, task: Task | None) -> tuple[Any, Any]:
+    train, held_out = settings.train, settings.eval
+    if task and type(task).problems is not Task.problems:
+        train = _own_problems(task, task.problems)
+        if not train:
+            raise InputError(f"{type(task).__name__} gives no problems. Have `problems` return some.")
+    if task and (own := _own_problems(task, task.eval_problems)):
+        held_out = own
+    if train is None and settings.name is None:
+        raise InputError(f"task.type: {type(task).__name__} has no problems. Override `problems`, or set task.train.")
+    if train is None and settings.name:
+        hub = settings.name not in GENERATORS
+        train, built_in = (_GSM8K, _GSM8K) if hub else generate(settings.name, settings.train_size, settings.eval_size)
+        return train, built_in if held_out is None else held_out
+    if settings.name == "gsm8k":
+        test_files = _files_of(train if held_out is None else held_out, "test")
+        return _files_of(train, "train") or train, test_files or held_out
+    return train, held_out
+
+
+def _files_of(source: Any, split: str) -> list[Path]:
+    """In a folder, files such as `test.jsonl` or `test-00000-of-00001.parquet`."""
+    return sorted(Path(source).glob(f"{split}[.-]*")) if isinstance(source, str | Path) else []
+
+
+def _own_problems(task: Task, method: Callable[[], Iterable[Problem] | None]) -> ProblemSet:
+    name, collected = type(task).__name__, ProblemSet()
+    with blaming(f"{name}.{method.__name__}"):
+        problems = list(method() or ())
+    for row, problem in enumerate(problems, 1):
+        if not isinstance(problem, Problem):
+            raise InputError(f"{name}, row {row}: a task gives solorl.Problem objects, not {type(problem).__name__}.")
+        prompt = checked_prompt(problem.prompt, f"{name}, row {row}")
+        reference = None if problem.reference is None else str(problem.reference)
+        try:
+            columns = json.loads(json.dumps(dict(problem.columns)))
+        except (TypeError, ValueError) as error:
+            raise InputError(f"{name}, row {row}: a problem's columns must be JSON values ({error}).") from None
+        collected.add((str(problem.id), prompt, reference, columns), name, row)
+    collected.finish(named_ids=True)
+    return collected
+
+
+def _hold_out(problems: Split, size: int | None) -> tuple[Split, Split]:
+    """Split by prompt, so that no copy of an evaluation problem stays behind in training."""
+    keys, firsts = np.unique(problems.keys, return_index=True)
+    size = size or min(max(1, len(keys) // 10), _LARGEST_SPLIT)
+    if size >= len(keys):
+        raise InputError(
+            f"task.train has {len(keys):,} distinct problems, too few to hold out {size:,} and train on the rest. "
+            "Lower task.eval_size, add problems, or name a file in task.eval."
+        )
+    return problems.keep(problems.keys > keys[size - 1]), problems.keep(np.sort(firsts[:size]))
