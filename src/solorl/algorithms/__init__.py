@@ -1,0 +1,1 @@
+"""Baselines, curricula, datums and losses, in NumPy alone."""

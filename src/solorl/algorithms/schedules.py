@@ -1,0 +1,11 @@
+"""The learning rate of each step."""
+
+import math
+
+
+def rate_factor(step: int, warmup_steps: int, decay: str, decay_steps: int) -> float:
+    """The share of the peak rate at `step`, counted from 1. It is above 0 up to `decay_steps`, and stays there."""
+    if step <= warmup_steps:
+        return step / warmup_steps
+    done = max(0, min(step, decay_steps) - warmup_steps - 1) / max(1, decay_steps - warmup_steps)
+    return {"none": 1.0, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}[decay]
