@@ -1,0 +1,1 @@
+"""Where models run. Backends see tokens and per-token numbers, never text or rewards."""

@@ -1,0 +1,57 @@
+"""Picks the fastest engine that is shown, on this very model, to agree with a plain forward pass."""
+
+import logging
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from solorl.backends.local.batched import BatchedEngine
+from solorl.backends.local.engine import Engine
+from solorl.backends.local.generation import generate
+from solorl.backends.local.settings import LocalSettings
+from solorl.backends.local.tuned import ARCHITECTURES, TunedEngine
+from solorl.backends.protocol import Decoding, Request
+
+logger = logging.getLogger(__name__)
+
+_PROMPTS = [(3, 4, 5), (3, 6, 7, 5, 4, 6, 3)]
+_REPLIES = [(6, 3, 7), (5, 4)]
+
+
+def choose_engine(model: Any, settings: LocalSettings) -> Engine:
+    """model: a transformers model. For a PEFT model, pass `get_base_model()`."""
+    candidates: dict[str, Callable[[], Engine]] = {"cached": lambda: BatchedEngine(model, settings, cached=True)}
+    causal = not getattr(model.config, "use_bidirectional_attention", False)
+    if settings.path == "auto" and model.config.model_type in ARCHITECTURES and causal:
+        candidates = {"tuned": lambda: TunedEngine(model, settings), **candidates}
+    for name, build in candidates.items():
+        try:
+            engine = build()
+            gap = _gap(engine)
+        # Whatever an unfamiliar model or a new transformers raises, a slower engine can still run it.
+        except Exception as error:
+            logger.warning("This model cannot take the %s path (%s: %s).", name, type(error).__name__, error)
+            continue
+        if gap <= (2e-3 if model.dtype == torch.float32 else 0.3):
+            return engine
+        # Rounded activations magnify an adapter's float noise on every path alike, so a slower one would not help.
+        if getattr(model, "quantized", False):
+            logger.warning("This quantised model's log-probabilities depend on the batch, here by %.2g.", gap)
+            return engine
+        logger.warning("This model cannot take the %s path: log-probabilities differ by %.2g.", name, gap)
+    return BatchedEngine(model, settings, cached=False)
+
+
+@torch.no_grad()
+def _gap(engine: Engine) -> float:
+    """The largest difference in log-probability between decoding and the model's own unbatched forward pass."""
+    size = engine.head.layer.weight.shape[0]
+    prompts, replies = ([tuple(token % size for token in row) for row in rows] for rows in (_PROMPTS, _REPLIES))
+    samples = generate(engine, [Request(prompt, 0) for prompt in prompts], Decoding(3, 1.0, ()), forced=replies)
+    gaps = []
+    for prompt, reply, sample in zip(prompts, replies, samples, strict=True):
+        logits = engine.model(input_ids=engine.tensor([prompt + reply[:-1]]), use_cache=False).logits[0]
+        plain = logits[len(prompt) - 1 :].float().log_softmax(-1)[range(len(reply)), reply]
+        gaps.append((plain - engine.tensor(sample.logprobs)).abs().max())
+    return torch.stack(gaps).max().item()

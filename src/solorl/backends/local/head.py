@@ -1,0 +1,126 @@
+"""From hidden states to tokens and log-probabilities. Logits exist only a chunk of rows at a time."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from solorl.backends.local.products import multiply
+from solorl.errors import BackendError
+
+CHUNK_LOGITS = {"cpu": 1 << 23, "cuda": 1 << 26}
+_BLOCK, _FEW_ROWS = 256, 64
+
+
+class Head:
+    """`transform` maps hidden states to logits, for a model that does more than multiply by its output layer."""
+
+    def __init__(self, layer: Any, transform: Callable[[Tensor], Tensor] | None = None) -> None:
+        self.layer, self.transform = layer, transform
+        self.chunk_rows = max(1, CHUNK_LOGITS[layer.weight.device.type] // layer.weight.shape[0])
+        plain = not transform and layer.weight.is_cpu and layer.weight.dtype == torch.float32
+        self._workspace = torch.empty(self.chunk_rows, layer.weight.shape[0]) if plain else None
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """hidden: [rows, width] -> [rows, vocabulary] in float32."""
+        if self.transform:
+            return self.transform(hidden).float()
+        return multiply(hidden.to(self.layer.weight.dtype), self.layer.weight, self.layer.bias).float()
+
+    def table(self, hidden: Tensor, temperature: float) -> Tensor:
+        """hidden: [rows, width] -> log-probabilities [rows, vocabulary]. The next call may write over them."""
+        if self._workspace is None or torch.is_grad_enabled() or len(hidden) <= _FEW_ROWS:
+            logits = self.logits(hidden)
+            return (logits if temperature in (0, 1) else logits / temperature).log_softmax(-1)
+        # Three new tensors of this size for each chunk would fragment the heap by many times as much.
+        logits = torch.mm(hidden, self.layer.weight.T, out=self._workspace[: len(hidden)])
+        if self.layer.bias is not None:
+            logits += self.layer.bias
+        if temperature not in (0, 1):
+            logits /= temperature
+        return torch.log_softmax(logits, -1, out=logits)
+
+    def chunks(self, hidden: Tensor, rows: np.ndarray) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+        """Yield distinct rows of `hidden`, the entries of `rows` that name them, and each entry's row in the chunk."""
+        distinct, inverse = np.unique(rows, return_inverse=True)
+        chosen = hidden.index_select(0, torch.as_tensor(distinct, device=hidden.device))
+        for number, chunk in enumerate(chosen.split(self.chunk_rows)):
+            entries = np.flatnonzero(inverse // self.chunk_rows == number)
+            places = inverse[entries] - number * self.chunk_rows
+            yield chunk, torch.as_tensor(entries, device=hidden.device), torch.as_tensor(places, device=hidden.device)
+
+    def logprobs(self, hidden: Tensor, rows: np.ndarray, targets: Any, temperature: float) -> Tensor:
+        """The log-probability of `targets[i]` after `hidden[rows[i]]`, with a gradient if one is being recorded."""
+        if not len(rows):
+            return hidden.new_zeros(0, dtype=torch.float32)
+        targets = torch.as_tensor(targets, device=hidden.device)
+        frozen = not self.transform and not self.layer.weight.requires_grad and hidden.dtype == torch.float32
+        values, order = [], []
+        for chunk, entries, places in self.chunks(hidden, rows):
+            arguments = chunk, places, targets[entries], temperature
+            if not torch.is_grad_enabled():
+                values.append(self._logprobs(*arguments))
+            elif frozen:
+                values.append(_FrozenLogprobs.apply(self, *arguments))
+            else:
+                values.append(checkpoint(self._logprobs, *arguments, use_reentrant=False, preserve_rng_state=False))
+            order.append(entries)
+        return torch.cat(values)[torch.cat(order).argsort()]
+
+    def _logprobs(self, hidden: Tensor, places: Tensor, targets: Tensor, temperature: float) -> Tensor:
+        return self.table(hidden, temperature)[places, targets]
+
+    def draw(
+        self, hidden: Tensor, rows: np.ndarray, uniforms: np.ndarray, temperature: float
+    ) -> tuple[list[int], list[float]]:
+        """Draw a token after `hidden[rows[i]]` with the two numbers `uniforms[i]`. Gives ids and log-probabilities."""
+        tokens = torch.empty(len(rows), dtype=torch.long, device=hidden.device)
+        logprobs = torch.empty(len(rows), device=hidden.device)
+        numbers = torch.as_tensor(uniforms, device=hidden.device)
+        for chunk, entries, places in self.chunks(hidden, rows):
+            table = self.table(chunk, temperature)
+            drawn = _invert(table.exp(), places, numbers[entries]) if temperature else table.argmax(-1)[places]
+            tokens[entries], logprobs[entries] = drawn, table[places, drawn.clamp_(max=table.shape[1] - 1)]
+        if not logprobs.isfinite().all():
+            raise BackendError("The model's logits are not finite. Check its weights, or lower optimizer.lr.")
+        return tokens.tolist(), logprobs.tolist()
+
+
+def _invert(probabilities: Tensor, places: Tensor, uniforms: Tensor) -> Tensor:
+    """Invert the distribution in two stages: a block of the vocabulary, then a token in it.
+
+    One long running sum would be slower, and rounding in it would move draws between the tail's tiny intervals, so
+    that the same seed gave other tokens in another batch.
+    """
+    if spare := -probabilities.shape[1] % _BLOCK:
+        probabilities = torch.nn.functional.pad(probabilities, (0, spare))
+    blocks = probabilities.view(len(probabilities), -1, _BLOCK)
+    block = _quantile(blocks.sum(-1)[places], uniforms[:, :1])
+    return block * _BLOCK + _quantile(blocks[places, block], uniforms[:, 1:])
+
+
+def _quantile(weights: Tensor, uniform: Tensor) -> Tensor:
+    totals = weights.double().cumsum(-1)
+    return (totals <= uniform * totals[:, -1:]).sum(-1).clamp_(max=weights.shape[1] - 1)
+
+
+class _FrozenLogprobs(torch.autograd.Function):
+    """Under a frozen head, d log p / d hidden is the target's row less the expected row, so no logits are kept."""
+
+    @staticmethod
+    def forward(ctx: Any, head: Head, hidden: Tensor, places: Tensor, targets: Tensor, temperature: float) -> Tensor:
+        table = head.table(hidden, temperature)
+        logprobs = table[places, targets]
+        expected = table.exp_() @ head.layer.weight
+        ctx.rows = len(hidden)
+        ctx.save_for_backward(places, (head.layer.weight[targets] - expected[places]) / (temperature or 1))
+        return logprobs
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Any:
+        places, slopes = ctx.saved_tensors
+        total = slopes.new_zeros(ctx.rows, slopes.shape[1]).index_add_(0, places, slopes * gradient[:, None])
+        return None, total, None, None, None

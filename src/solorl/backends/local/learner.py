@@ -1,0 +1,202 @@
+"""The local learner: a policy, its optimizer, and the engine that runs it."""
+
+import gc
+import logging
+import math
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+
+from solorl import process
+from solorl.backends.local import optimizers
+from solorl.backends.local.choice import choose_engine
+from solorl.backends.local.engine import Engine, Scored
+from solorl.backends.local.generation import generate
+from solorl.backends.local.losses import datum_loss
+from solorl.backends.local.policy import choose_device, export_policy, load_base, load_policy
+from solorl.backends.local.settings import LocalSettings
+from solorl.backends.local.tape import Tape
+from solorl.backends.protocol import Decoding, Request, Sample, Status, Update, UpdateResult
+from solorl.backends.settings import Blueprint
+from solorl.errors import BackendError
+from solorl.records import Datum, Loss, Tokens
+
+logger = logging.getLogger(__name__)
+T = TypeVar("T")
+
+
+class LocalLearner:
+    def __init__(self, blueprint: Blueprint, settings: LocalSettings, policy: Any = None) -> None:
+        self.blueprint, self.settings = blueprint, settings
+        self.device = choose_device(settings.device)
+        with process.off_the_heap():
+            self.policy = load_policy(blueprint, self.device) if policy is None else policy
+            self.adapted = hasattr(self.policy, "get_base_model")
+            self.engine = choose_engine(self.policy.get_base_model() if self.adapted else self.policy, settings)
+            self.engine.compact()
+        self.weights = {name: weight for name, weight in self.policy.named_parameters() if weight.requires_grad}
+        self.optimizer = optimizers.build_optimizer(self.policy, blueprint.optimizer)
+        self._initial: Engine | None = None
+        self._kept: tuple[list[tuple[Tokens, Tokens]], Tape | None] | None = None
+
+    def sample(self, requests: Sequence[Request], decoding: Decoding) -> list[Sample]:
+        return self._within_memory(lambda: self._generate(requests, decoding))
+
+    def _generate(
+        self, requests: Sequence[Request], decoding: Decoding, forced: Sequence[Tokens] | None = None
+    ) -> list[Sample]:
+        self._kept = None
+        prompts = [request.prompt_ids for request in requests]
+        tape = self.engine.new_tape(prompts, decoding.max_tokens) if decoding.for_update else None
+        if forced and not tape:
+            return []
+        samples = generate(self.engine, requests, decoding, tape=tape, forced=forced)
+        if decoding.for_update:
+            self._kept = list(zip(prompts, [sample.sampled_ids for sample in samples], strict=True)), tape
+        return samples
+
+    def logprobs(self, datums: Sequence[Datum], temperature: float, initial: bool = False) -> list[list[float]]:
+        def score(engine: Engine) -> list[list[float]]:
+            return self._within_memory(lambda: engine.logprobs([Scored.of(d) for d in datums], temperature)[0])
+
+        if not initial:
+            return score(self.engine)
+        if not self.adapted:
+            self._initial = self._initial or choose_engine(load_base(self.blueprint.model, self.device), self.settings)
+            return score(self._initial)
+        try:
+            with self.policy.disable_adapter():
+                self.engine.weights_changed()
+                return score(self.engine)
+        finally:
+            self.engine.weights_changed()
+
+    def update(self, update: Update) -> UpdateResult:
+        loss, logprobs = self.backward(update)
+        if all(values is None for values in logprobs):
+            return UpdateResult(0.0, 0.0, logprobs)
+        norm, finite = self.step(loss, update.lr)
+        return UpdateResult(loss, norm, logprobs, finite)
+
+    def backward(self, update: Update) -> tuple[float, list[list[float] | None]]:
+        """Set the weights' gradients. Returns the loss, and the log-probabilities of the datums that count."""
+        active = [datum for datum in update.datums if any(datum.advantages)]
+
+        def attempt() -> tuple[list[list[float]], float]:
+            # Gradients that came to life between a backward pass's large temporaries would fragment the heap.
+            for weight in self.weights.values():
+                weight.grad = torch.zeros_like(weight) if active else None
+            return self.engine.logprobs(
+                [Scored.of(datum) for datum in active],
+                update.temperature,
+                lambda index, logprobs: datum_loss(update.loss, active[index], logprobs),
+                self._take_tape(update) if active else None,
+            )
+
+        values, loss = self._within_memory(attempt)
+        self._kept = None
+        each = iter(values)
+        return loss, [next(each) if any(datum.advantages) else None for datum in update.datums]
+
+    def _take_tape(self, update: Update) -> Tape | None:
+        """The activations from sampling the datums. A replay decodes them again, to get the live update's bits."""
+        if update.sampled_with is None:
+            return None
+        if not self._kept or self._kept[0] != [(datum.prompt_ids, datum.sampled_ids) for datum in update.datums]:
+            requests = [Request(datum.prompt_ids, 0) for datum in update.datums]
+            self._generate(requests, update.sampled_with, [datum.sampled_ids for datum in update.datums])
+        kept, self._kept = self._kept, None
+        return kept[1] if kept else None
+
+    def step(self, loss: float, lr: float) -> tuple[float, bool]:
+        """Clip and apply the gradients, unless anything is not finite. Returns their norm, and whether they were."""
+        gradients = [weight.grad for weight in self.weights.values() if weight.grad is not None]
+        norm = torch.nn.utils.get_total_norm(gradients)
+        finite = math.isfinite(loss) and bool(norm.isfinite())
+        if finite:
+            if limit := self.blueprint.optimizer.max_gradient_norm:
+                torch.nn.utils.clip_grads_with_norm_(self.weights.values(), limit, norm)
+            for group in self.optimizer.param_groups:
+                group["lr"] = lr * group.get("lr_scale", 1.0)
+            if self.settings.offload_optimizer:
+                optimizers.move_state(self.optimizer, self.device)
+            self.optimizer.step()
+            if self.settings.offload_optimizer:
+                optimizers.move_state(self.optimizer, "cpu")
+            self.engine.weights_changed()
+        self.optimizer.zero_grad()
+        return norm.item(), finite
+
+    def loss_gradient(self, loss: Loss, datum: Datum, logprobs: Sequence[float]) -> list[float]:
+        """The gradient of the loss with respect to given log-probabilities, for preflight."""
+        values = torch.tensor(logprobs, requires_grad=True)
+        return torch.autograd.grad(datum_loss(loss, datum, values), values)[0].tolist()
+
+    def _within_memory(self, work: Callable[[], T]) -> T:
+        """Losses are sums and seeds belong to rollouts, so a smaller budget changes nothing but rounding."""
+        while True:
+            try:
+                return work()
+            except RuntimeError as error:
+                if not isinstance(error, torch.OutOfMemoryError) and "DefaultCPUAllocator" not in str(error):
+                    raise
+                if self.engine.budget.tokens == 1:
+                    raise BackendError(
+                        "Out of memory on a single sequence. Lower sampling.max_tokens, "
+                        "set backend.gradient_checkpointing = true, or use a smaller model."
+                    ) from None
+            self._kept = None
+            self.engine.budget.halve()
+            logger.warning("Out of memory; going on with %d tokens a pass.", self.engine.budget.tokens)
+            gc.collect()
+            torch.cuda.empty_cache()
+
+    def save(self, folder: Path) -> None:
+        try:
+            save_file(
+                {name: w.detach().contiguous() for name, w in self.weights.items()}, folder / "weights.safetensors"
+            )
+            save_file(optimizers.state_tensors(self.optimizer, self.weights), folder / "optimizer.safetensors")
+        except SafetensorError as error:
+            raise OSError(f"cannot write {folder}: {error}") from error
+
+    @torch.no_grad()
+    def load(self, folder: Path) -> None:
+        saved = load_file(folder / "weights.safetensors")
+        if saved.keys() != self.weights.keys():
+            raise BackendError(f"{folder} holds the weights of another model or adapter than the recipe's.")
+        for name, weight in self.weights.items():
+            weight.copy_(saved[name])
+        optimizers.load_state(self.optimizer, self.weights, load_file(folder / "optimizer.safetensors"))
+        self._kept = None
+        self.engine.weights_changed()
+
+    def export(self, folder: Path) -> None:
+        try:
+            export_policy(self.policy, folder)
+            if self.adapted and Path(self.blueprint.model.name).is_file():
+                # Only solorl reads a checkpoint file, so the adapter gets its base beside it.
+                load_base(self.blueprint.model, torch.device("cpu")).save_pretrained(folder)
+        except SafetensorError as error:
+            raise OSError(f"cannot write {folder}: {error}") from error
+
+    def describe(self) -> dict[str, Any]:
+        reported = {key: self.optimizer.defaults.get(key) for key in ("betas", "eps", "weight_decay")}
+        return {
+            "path": self.engine.path,
+            "device": self.device.type,
+            "dtype": str(self.engine.model.dtype).removeprefix("torch."),
+            "quantized": getattr(self.engine.model, "quantized", False),
+            "threads": torch.get_num_threads(),
+            "optimizer": {"reported": reported},
+        }
+
+    def close(self, status: Status) -> None:
+        """Let go of the memory now, since an experiment opens the next learner at once."""
+        vars(self).clear()
+        gc.collect()
+        torch.cuda.empty_cache()

@@ -1,0 +1,89 @@
+"""The trainable model: pretrained weights on a device, with or without a LoRA adapter."""
+
+import warnings
+from pathlib import Path
+from typing import Any
+
+import peft
+import torch
+from transformers.pytorch_utils import Conv1D
+
+from solorl.backends.settings import Blueprint
+from solorl.errors import InputError
+from solorl.models import pretrained
+from solorl.models.settings import ModelSettings
+
+# Their fused kernels read this layer's weight directly and would pass an adapter by, so PEFT refuses it.
+_UNADAPTABLE = {"mamba": "out_proj", "mamba2": "out_proj", "falcon_mamba": "out_proj", "falcon_h1": "out_proj"}
+
+
+def choose_device(name: str) -> torch.device:
+    if name == "auto":
+        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    device = torch.device(name)
+    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
+        raise InputError(f"backend.device: torch sees {torch.cuda.device_count()} GPUs, so no '{name}'. Use 'auto'.")
+    return device
+
+
+def load_base(settings: ModelSettings, device: torch.device) -> Any:
+    halve = settings.lora_rank > 0 and device.type == "cuda" and torch.cuda.is_bf16_supported()
+    dtype = {"auto": torch.bfloat16 if halve else torch.float32, "bfloat16": torch.bfloat16, "float32": torch.float32}
+    # Always in evaluation mode: with dropout, the learner's log-probabilities would not be the sampler's.
+    return pretrained.load_model(settings, dtype[settings.dtype]).to(device).eval()
+
+
+def load_policy(blueprint: Blueprint, device: torch.device) -> Any:
+    """A PEFT model, or a plain one where all weights train."""
+    settings, weights = blueprint.model, blueprint.weights
+    if weights and not (Path(weights) / "adapter_config.json").is_file():
+        return load_base(settings.model_copy(update={"name": weights}), device)
+    model = load_base(settings, device)
+    if weights:
+        return _load_adapter(model, weights, settings.name)
+    return add_lora(model, settings.lora_rank, settings.lora_alpha, blueprint.seed) if settings.lora_rank else model
+
+
+def _load_adapter(model: Any, folder: str, base: str) -> Any:
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("error", message=".*missing adapter keys.*")
+            return peft.PeftModel.from_pretrained(model, folder, is_trainable=True).eval()
+    except (OSError, RuntimeError, UserWarning, ValueError) as error:
+        reason = str(error).strip().splitlines()[0][:200]
+        raise InputError(f"{folder} is not an adapter for {base} ({reason}) Check model.name.") from error
+
+
+def add_lora(model: Any, rank: int, alpha: float, seed: int) -> Any:
+    """Adapt every linear layer but the head. The seed alone decides the starting values, on any device."""
+    head = model.get_output_embeddings()
+    linear = {name: m for name, m in model.named_modules() if isinstance(m, torch.nn.Linear | Conv1D) and m is not head}
+    targets = {name.rpartition(".")[2] for name in linear} - {_UNADAPTABLE.get(model.config.model_type)}
+    transposed = any(isinstance(module, Conv1D) for module in linear.values())
+    config = peft.LoraConfig(
+        r=rank, lora_alpha=alpha, target_modules=sorted(targets), fan_in_fan_out=transposed, task_type="CAUSAL_LM"
+    )
+    with torch.random.fork_rng(devices=[]):
+        adapted = peft.get_peft_model(model, config).eval()
+    generator = torch.Generator().manual_seed(seed)
+    with torch.no_grad():
+        for name, weight in adapted.named_parameters():
+            if ".lora_A." in name:
+                bound = weight.shape[1] ** -0.5  # PEFT's own distribution, from a generator that no thread shares
+                weight.copy_(torch.empty(weight.shape).uniform_(-bound, bound, generator=generator))
+    return adapted
+
+
+def export_policy(policy: Any, folder: Path) -> None:
+    if isinstance(policy, peft.PeftModel):
+        config = policy.peft_config["default"]
+        config.target_modules = sorted(config.target_modules)  # a set would be written in a new order each time
+        policy.save_pretrained(folder, save_embedding_layers=False)
+        (folder / "README.md").unlink(missing_ok=True)
+        return
+    try:
+        policy.generation_config.validate(strict=True)
+    except ValueError:
+        # transformers loads sampling settings that contradict each other, but refuses to save them.
+        policy.generation_config.do_sample = True
+    policy.save_pretrained(folder)

@@ -1,0 +1,82 @@
+"""The activations of a sampling pass, kept so that the update needs no forward pass."""
+
+import weakref
+from collections.abc import Hashable
+
+import torch
+from torch import Tensor
+
+from solorl.backends.tree import TokenTree
+
+ROOT = -1
+
+
+class Tape:
+    """Has a row for each token computed, and for each module a block [rows, width] that keeps the first rows' outputs.
+
+    Past `capacity` rows it is of no use.
+    """
+
+    def __init__(self, capacity: int, blocks: dict[Hashable, Tensor]) -> None:
+        self.capacity, self.rows = capacity, 0
+        self._children: dict[tuple[int, int], int] = {}
+        self._blocks, self._filled = blocks, dict.fromkeys(blocks, 0)
+
+    @property
+    def overflowed(self) -> bool:
+        return self.rows > self.capacity
+
+    def note(self, parent: int, token: int) -> int:
+        """Announce that the next row is `token` after the row `parent`. Returns the row that stands for that prefix."""
+        self.rows += 1
+        return ROOT if self.overflowed else self._children.setdefault((parent, token), self.rows - 1)
+
+    def record(self, module: Hashable, output: Tensor) -> None:
+        """output: [announced rows, width]."""
+        block, start = self._blocks[module], self._filled[module]
+        if count := min(output.shape[0], block.shape[0] - start):
+            block[start : start + count] = output[:count]
+            self._filled[module] += count
+
+    def locate(self, tree: TokenTree) -> Tensor | None:
+        """The row of each node, or None if any is missing."""
+        rows: list[int] = []
+        for parent, token in zip(tree.parents.tolist(), tree.tokens.tolist(), strict=True):
+            row = self._children.get((rows[parent] if parent >= 0 else ROOT, token))
+            if row is None:
+                return None
+            rows.append(row)
+        return None if self.overflowed else torch.tensor(rows)
+
+    def take(self, module: Hashable, rows: Tensor, widths: list[int]) -> tuple[list[Tensor], Tensor]:
+        """Those rows of a module's output, in columns of `widths`, and the places in them that were not kept."""
+        block, count = self._blocks[module], self._filled[module]
+        kept = rows.clamp(max=count - 1)
+        return [part.index_select(0, kept) for part in block.split(widths, 1)], (rows >= count).nonzero()[:, 0]
+
+    def arrange(self, module: Hashable, rows: Tensor) -> Tensor:
+        """Those rows of a module that kept them all, in its own block. The module is of no further use."""
+        block = self._blocks[module]
+        return block[: len(rows)].copy_(block.index_select(0, rows))
+
+
+class Reel:
+    """Lends the same memory to one tape after another. New memory costs page faults, and would fragment the heap."""
+
+    def __init__(self, widths: dict[Hashable, int]) -> None:
+        self.widths = widths
+        self._blocks = {module: torch.empty(0, width) for module, width in widths.items()}
+        self._borrower: weakref.ref[Tape] | None = None
+
+    def tape(self, capacity: int, rows: dict[Hashable, int]) -> Tape:
+        """A tape that keeps so many rows of each module."""
+        lent = self._borrower and self._borrower()
+        if lent or any(len(self._blocks[module]) < count for module, count in rows.items()):
+            # Pages take no memory until they are written, and the next tape may be a little longer.
+            sizes = {module: (count + count // 4) * self.widths[module] for module, count in rows.items()}
+            # With one version counter for all blocks, autograd would take a write to one for a change of the others.
+            parts = torch.empty(sum(sizes.values())).unsafe_split_with_sizes(list(sizes.values()))
+            self._blocks = {m: part.view(-1, self.widths[m]) for m, part in zip(sizes, parts, strict=True)}
+        tape = Tape(capacity, {module: self._blocks[module][:count] for module, count in rows.items()})
+        self._borrower = weakref.ref(tape)
+        return tape

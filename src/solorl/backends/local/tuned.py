@@ -1,0 +1,193 @@
+"""The tuned path: transformers' own model, run over token trees with our attention and projections."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from solorl.backends.local.attention import IMPLEMENTATION, Attend, TreeAttention
+from solorl.backends.local.cache import DecodeCache
+from solorl.backends.local.engine import Decoder, Engine, Forward, replaced_forwards, total_memory
+from solorl.backends.local.head import Head
+from solorl.backends.local.projections import Pass, find_projections
+from solorl.backends.local.settings import LocalSettings
+from solorl.backends.local.tape import ROOT, Reel, Tape
+from solorl.backends.tree import TokenTree, common_length, count_nodes, partition
+from solorl.records import Tokens
+
+ARCHITECTURES = frozenset(
+    {"gemma", "gemma2", "gemma3_text", "gpt2", "llama", "mistral", "olmo2", "phi", "phi3", "qwen2", "qwen3", "smollm3"}
+)
+"""Model types in which attention alone mixes tokens. The tests hold each of them to plain transformers."""
+_WORTH_PACKING = 24
+"""The tokens to decode from which packing the weights saves more than it costs."""
+
+
+class TunedEngine(Engine):
+    path = "tuned"
+
+    def __init__(self, model: Any, settings: LocalSettings) -> None:
+        super().__init__(model, settings)
+        config, head = model.config, model.get_output_embeddings()
+        cap = getattr(config, "final_logit_softcapping", None)
+        self.head = Head(head, (lambda hidden: torch.tanh(head(hidden) / cap) * cap) if cap else None)
+        self.layers = torch.nn.ModuleList(m for m in model.modules() if isinstance(m, GradientCheckpointingLayer))
+        self.current = Pass()
+        # Merging holds the weights twice, and in bfloat16 it would round a small adapter away.
+        weight_bytes = sum(weight.nbytes for weight in self.layers.parameters())
+        merge = self.device.type == "cpu" and model.dtype == torch.float32
+        merge = merge and weight_bytes < total_memory(self.device) / 4
+        self.projections = [each for layer in self.layers if merge for each in find_projections(layer, self.current)]
+        widths = {each: sum(each.widths) for each in self.projections if not each.final}
+        self._reel = Reel(widths | dict.fromkeys(self.layers, config.hidden_size))
+        self._packed: bool | None = None
+        """The layout of the merged weights, or None while they are out of date."""
+        groups = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
+        size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+        self.cache_bytes = 2 * len(self.layers) * groups * size * model.dtype.itemsize
+
+    def weights_changed(self) -> None:
+        self._packed = None
+
+    def compact(self) -> None:
+        for projection in self.projections:
+            for member in projection.members:
+                member.compact()
+
+    def new_tape(self, prompts: Sequence[Tokens], max_tokens: int) -> Tape | None:
+        """Keeps layers' outputs for every token, and the far wider projections' for as many as memory allows."""
+        if not self.projections or not self.settings.reuse_activations or not prompts:
+            return None
+        allowed = int(self.budget.memory / (4 * sum(self._reel.widths.values())))
+        if not self.settings.memory_gb:
+            # Unless told how much it may take, keep about as many tokens as a plain micro-batch would.
+            allowed = min(allowed, max(self.budget.tokens, 6 * (sum(map(len, prompts)) // len(prompts) + max_tokens)))
+        nodes, sampled = count_nodes(prompts), len(prompts) * max_tokens
+        # A token past the allowance still needs room, in the layers' outputs and in one layer's backward pass.
+        detailed = allowed - max(0, nodes + sampled // 2 - allowed) // 3
+        if detailed <= allowed // 4:
+            return None
+        capacity = min(4 * allowed, nodes + sampled)
+        rows = dict.fromkeys(self._reel.widths, min(detailed, capacity)) | dict.fromkeys(self.layers, capacity)
+        return self._reel.tape(capacity, rows)
+
+    @contextmanager
+    def _patched(self, tape: Tape | None, rows: Tensor | None = None, packed: bool = False) -> Iterator[None]:
+        """Outside this block the model is untouched, and so remains the plain twin of this path."""
+        if self._packed != packed:
+            self._packed = None
+            for projection in self.projections:
+                projection.refresh(packed)
+            self._packed = packed
+        forwards: list[tuple[Any, Callable]] = [pair for each in self.projections for pair in each.forwards()]
+        if tape or (self.settings.gradient_checkpointing and torch.is_grad_enabled()):
+            forwards += [(layer, partial(self._layer, layer, layer.forward)) for layer in self.layers]
+        plain, self.model.config._attn_implementation = self.model.config._attn_implementation, IMPLEMENTATION
+        self.current.tape, self.current.rows = tape, rows
+        try:
+            with replaced_forwards(forwards):
+                yield
+        finally:
+            self.current.tape = self.current.rows = None
+            self.model.config._attn_implementation = plain
+
+    def _layer(self, layer: Any, forward: Callable, hidden: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        tape, rows = self.current.tape, self.current.rows
+        if tape and rows is None:
+            output = forward(hidden, *args, **kwargs)
+            tape.record(layer, output[0])
+            return output
+        known = tape.arrange(layer, rows)[None] if tape and rows is not None else None
+        anchor = torch.empty(0, requires_grad=True)
+        return _Deferred.apply(lambda inputs: forward(inputs, *args, **kwargs), known, hidden, anchor)
+
+    def run(self, tokens: Any, positions: Any, attend: Attend) -> Tensor:
+        """Final hidden states [tokens, width] of a flat list of tokens, among which `attend` says who sees whom."""
+        inputs = {"input_ids": self.tensor(tokens)[None], "position_ids": self.tensor(positions)[None]}
+        return self.model.base_model(**inputs, use_cache=False, attend=attend).last_hidden_state[0]
+
+    def forwards(self, sequences: Sequence[Tokens], tape: Tape | None) -> Iterator[Forward]:
+        rows = tape.locate(TokenTree(sequences)) if tape and sequences else None
+        whole = [list(range(len(sequences)))]
+        for part in partition(sequences, self.budget.tokens) if rows is None else whole:
+            tree = TokenTree([sequences[index] for index in part])
+            with self._patched(None if rows is None else tape, rows):
+                yield Forward(
+                    part, self.run(tree.tokens, tree.positions, TreeAttention(tree, 0, len(tree))), tree.paths
+                )
+
+    @contextmanager
+    def decoder(self, prompts: list[Tokens], rollouts: int, max_tokens: int, tape: Tape | None) -> Iterator[Decoder]:
+        shared = min(common_length(prompts[0], prompts[-1]), min(map(len, prompts)) - 1)
+        row_bytes = (max(map(len, prompts)) - shared + max_tokens) * self.cache_bytes
+        capacity = max(1, min(rollouts, self.budget.rows, int(self.budget.memory / row_bytes)))
+        with self._patched(tape, packed=max_tokens >= _WORTH_PACKING), torch.inference_mode():
+            yield _TreeDecoder(self, DecodeCache(shared, capacity, max_tokens, self.device), tape)
+
+
+class _TreeDecoder:
+    continuous = True
+
+    def __init__(self, engine: TunedEngine, cache: DecodeCache, tape: Tape | None) -> None:
+        self.engine, self.cache, self.tape, self.capacity = engine, cache, tape, cache.slots
+        self._shared_hidden: list[Tensor] = []
+        self._shared_rows: list[int] = []
+        self._tape_rows: list[int] = []
+
+    def admit(self, prompts: list[Tokens]) -> tuple[Tensor, Sequence[np.ndarray]]:
+        tree, shared, size = TokenTree(prompts), self.cache.shared_length, self.engine.budget.tokens
+        # The shared prefix is the tree's first nodes. After the first admission, it is known.
+        known = shared if self.cache.shared else 0
+        pool = {
+            layer: torch.nn.functional.pad(states, (0, 0, 0, len(tree) - shared))
+            for layer, states in self.cache.shared.items()
+        }
+        if self.tape:
+            rows = list(self._shared_rows)
+            for parent, token in zip(tree.parents[known:].tolist(), tree.tokens[known:].tolist(), strict=True):
+                rows.append(self.tape.note(rows[parent] if parent >= 0 else ROOT, token))
+            self._shared_rows = rows[:shared]
+            self._tape_rows += [rows[path[-1]] for path in tree.paths]
+        parts = list(self._shared_hidden)
+        for start in range(known, len(tree), size):
+            stop = min(start + size, len(tree))
+            attend = TreeAttention(tree, start, stop, pool)
+            parts.append(self.engine.run(tree.tokens[start:stop], tree.positions[start:stop], attend))
+        hidden = torch.cat(parts)
+        self._shared_hidden = [hidden[:shared].clone()]
+        self.cache.add_prompts(pool, tree.paths)
+        return hidden, tree.paths
+
+    def advance(self, parents: np.ndarray, tokens: list[int]) -> Tensor | None:
+        self.cache.branch(parents)
+        if self.tape:
+            pairs = zip(parents, tokens, strict=True)
+            self._tape_rows = [self.tape.note(self._tape_rows[parent], token) for parent, token in pairs]
+        return self.engine.run(tokens, self.cache.extend(), self.cache) if tokens else None
+
+
+class _Deferred(torch.autograd.Function):
+    """A layer whose graph is built only when the backward pass reaches it, so one layer's graph exists at a time.
+
+    `known` is its output, if a tape has it. The graph is then cheap too, since the projections play their outputs.
+    `anchor` requires a gradient, so that the backward pass comes here even under frozen embeddings.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, layer: Callable, known: Tensor | None, hidden: Tensor, anchor: Tensor) -> Tensor:
+        ctx.layer = layer
+        ctx.save_for_backward(hidden)
+        return layer(hidden) if known is None else known
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Any:
+        hidden = ctx.saved_tensors[0].detach().requires_grad_(ctx.needs_input_grad[2])
+        with torch.enable_grad():
+            output = ctx.layer(hidden)
+        output.backward(gradient)
+        return None, None, hidden.grad, None

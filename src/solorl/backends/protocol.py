@@ -1,0 +1,97 @@
+"""What a backend is asked, and what it answers."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, Protocol
+
+from solorl.records import Datum, Features, Loss, Record, StopReason, Tokens
+
+Status = Literal["success", "errored", "interrupted"]
+
+
+@dataclass(frozen=True, slots=True)
+class Request(Record):
+    """One rollout to sample. Its seed alone decides its random numbers, whatever else is in the batch."""
+
+    prompt_ids: Tokens
+    seed: int
+
+
+@dataclass(frozen=True, slots=True)
+class Decoding(Record):
+    """How to sample a batch: from the full softmax at `temperature`, or the argmax at 0."""
+
+    max_tokens: int
+    temperature: float
+    stop_ids: Tokens
+    prompt_logprob: bool = False
+    """Whether to fill `Features.prompt_logprob`."""
+    state_positions: tuple[int, ...] = ()
+    """The sampled tokens, counted from 0, before which `Features.states` gets the hidden state."""
+    for_update: bool = False
+    """An update on these samples follows, so their activations are worth keeping."""
+
+
+@dataclass(frozen=True, slots=True)
+class Sample:
+    """Sampled ids, the stop token included, and their log-probabilities at the sampling temperature (1 for 0)."""
+
+    sampled_ids: Tokens
+    logprobs: tuple[float, ...]
+    stop_reason: StopReason
+    features: Features = Features()
+
+
+@dataclass(frozen=True, slots=True)
+class Update:
+    """One optimizer step on the sum of `loss` over the datums' tokens."""
+
+    datums: Sequence[Datum]
+    loss: Loss
+    temperature: float
+    lr: float
+    sampled_with: Decoding | None = None
+    """Set when the datums are exactly one `sample` call's rollouts, in order, from the current weights."""
+
+
+@dataclass(frozen=True, slots=True)
+class UpdateResult:
+    loss: float
+    gradient_norm: float | None
+    """Before clipping; None where the backend does not report it."""
+    logprobs: Sequence[Sequence[float] | None]
+    """The learner's, before the step, for each datum; None for one that zero advantages kept out."""
+    finite: bool = True
+    """False if the loss or the gradient was not finite. Weights and optimizer state are then unchanged."""
+
+
+class Sampler(Protocol):
+    def sample(self, requests: Sequence[Request], decoding: Decoding) -> list[Sample]: ...
+
+    def logprobs(self, datums: Sequence[Datum], temperature: float, initial: bool = False) -> list[list[float]]:
+        """The learner's log-probabilities of each datum's sampled ids; with `initial`, the starting model's."""
+
+
+class Learner(Sampler, Protocol):
+    """A model with its optimizer.
+
+    Any call may raise `BackendBusy`, but only if it had no effect, or `ModelLost`, after which the learner is
+    closed and a new one is opened, restored and replayed.
+    """
+
+    def update(self, update: Update) -> UpdateResult:
+        """Backward pass and optimizer step. Where every advantage is zero, nothing changes."""
+
+    def save(self, folder: Path) -> None:
+        """Fill an empty folder with the weights and optimizer state, or with the names under which they are kept."""
+
+    def load(self, folder: Path) -> None: ...
+
+    def export(self, folder: Path) -> None:
+        """Fill an empty folder with the weights for use without solorl."""
+
+    def describe(self) -> dict[str, Any]:
+        """JSON for the manifest: at least `path` (how it computes) and `optimizer` (`reported` or `declared`)."""
+
+    def close(self, status: Status) -> None: ...

@@ -1,0 +1,147 @@
+"""The driver's side: one learner, made of workers that all hold the same weights and optimizer state."""
+
+import inspect
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from solorl import codehash, plugins
+from solorl.backends.local.settings import LocalSettings
+from solorl.backends.protocol import Decoding, Request, Sample, Status, Update, UpdateResult
+from solorl.backends.ray.cluster import CLUSTER
+from solorl.backends.ray.files import pieces
+from solorl.backends.ray.settings import RaySettings
+from solorl.backends.ray.sharding import gather, scatter, shard_datums, shard_prompts, shard_update
+from solorl.backends.ray.team import Team
+from solorl.backends.settings import Blueprint
+from solorl.errors import ModelLost
+from solorl.models import pretrained
+from solorl.records import Datum
+
+
+class RayLearner:
+    def __init__(self, blueprint: Blueprint, settings: RaySettings) -> None:
+        started = time.monotonic()
+        self.workers = settings.workers
+        self._code: dict[str, list[str]] = {}
+        self._calls, self._closed = 0, False
+        with ExitStack() as hold:
+            hold.enter_context(CLUSTER.held())
+            self.team = Team.hire(settings)
+            try:
+                self._described = self._open(blueprint, settings)
+                # The session has given up on this learner by now, so nobody would close it.
+                if time.monotonic() - started > settings.deadline_seconds:
+                    raise ModelLost(f"starting took over backend.deadline_seconds = {settings.deadline_seconds:g}.")
+            except BaseException:
+                self.team.end()
+                raise
+            self._hold = hold.pop_all()
+
+    def _open(self, blueprint: Blueprint, settings: RaySettings) -> dict[str, Any]:
+        model = blueprint.model
+        if Path(model.name).exists():
+            model = model.model_copy(update={"name": str(Path(model.name).absolute())})
+        if not CLUSTER.is_local:
+            self.team.all("check_model", model.name, pretrained.weights_digest(model.name))
+        names = self._adopted(blueprint.optimizer.type)
+        if blueprint.weights:
+            self._send(Path(blueprint.weights), Path(blueprint.weights).glob("*"))
+        local = LocalSettings(**{key: getattr(settings, key) for key in LocalSettings.model_fields.keys() - {"type"}})
+        optimizers = [blueprint.optimizer.model_copy(update={"type": name}) for name in names]
+        described = self.team.each("open", [(replace(blueprint, model=model, optimizer=o), local) for o in optimizers])
+        return described[0] | {"workers": self.workers}
+
+    def _adopted(self, name: str) -> list[str]:
+        """What each worker calls a loss or an optimizer, which may be the user's own."""
+        if not plugins.is_reference(name):
+            return [name] * self.workers
+        if name not in self._code:
+            self._code[name] = self.team.all("adopt", name, _source_of(name))
+        return self._code[name]
+
+    def sample(self, requests: Sequence[Request], decoding: Decoding) -> list[Sample]:
+        shards = shard_prompts([request.prompt_ids for request in requests], decoding, self.workers)
+        with self._working():
+            answers = self.team.each("sample", [(part, decoding) for part in scatter(requests, shards)])
+        return list(gather(answers, shards).values())
+
+    def logprobs(self, datums: Sequence[Datum], temperature: float, initial: bool = False) -> list[list[float]]:
+        shards = shard_datums(datums, self.workers)
+        with self._working():
+            answers = self.team.each("logprobs", [(part, temperature, initial) for part in scatter(datums, shards)])
+        return list(gather(answers, shards).values())
+
+    def update(self, update: Update) -> UpdateResult:
+        shards = shard_update(update, self.workers)
+        with self._working():
+            parts = [
+                (replace(update, datums=part, loss=replace(update.loss, type=name)),)
+                for part, name in zip(scatter(update.datums, shards), self._adopted(update.loss.type), strict=True)
+            ]
+            # Two calls, so that no worker enters the all-reduce unless all have their gradients.
+            losses, answers, reached = zip(*self.team.each("backward", parts), strict=True)
+            found = gather(answers, shards)
+            logprobs = [found.get(index) for index in range(len(update.datums))]
+            if all(values is None for values in logprobs):
+                return UpdateResult(0.0, 0.0, logprobs)
+            norm, finite = self.team.all("step", set().union(*reached), sum(losses), update.lr)[0]
+        return UpdateResult(sum(losses), norm, logprobs, finite)
+
+    def save(self, folder: Path) -> None:
+        self._fetch("save", folder)
+
+    def export(self, folder: Path) -> None:
+        self._fetch("export", folder)
+
+    def load(self, folder: Path) -> None:
+        with self._working():
+            self._send(folder, folder.rglob("*"))
+            self.team.all("load", str(folder))
+
+    def _send(self, folder: Path, paths: Iterable[Path]) -> None:
+        self.team.all("drop_parcel")
+        for piece in pieces(folder, paths):
+            self.team.broadcast("write", piece, piece.read(folder))
+
+    def _fetch(self, method: str, folder: Path) -> None:
+        with self._working():
+            for piece in self.team.first("pack", method):
+                piece.write(folder, self.team.first("read", piece))
+            self.team.first("drop_parcel")
+
+    def describe(self) -> dict[str, Any]:
+        return self._described
+
+    @contextmanager
+    def _working(self) -> Iterator[None]:
+        if self._closed:  # its team may be another learner's by now
+            raise ModelLost("the learner is closed.")
+        self._calls += 1
+        try:
+            yield
+        finally:
+            self._calls -= 1
+
+    def close(self, status: Status) -> None:
+        closed, self._closed = self._closed, True
+        if closed:
+            return
+        with self._hold, suppress(ModelLost):
+            if self._calls:  # one that hangs in another thread
+                self.team.end()
+            else:
+                self.team.release()
+
+
+def _source_of(reference: str) -> bytes | None:
+    """A user's file as the run loaded it, whatever has been saved over it since. None for an installed module."""
+    path, module = Path(reference.rpartition(":")[0]), inspect.getmodule(plugins.load(reference))
+    if path.suffix != ".py":
+        return None
+    if module and getattr(module, "__file__", None) == str(path.resolve()):
+        return getattr(module, codehash.SOURCE, None) or path.read_bytes()
+    return path.read_bytes()

@@ -1,0 +1,178 @@
+"""The actor: a local learner that works on a shard, and sums its gradients with the others' before each step."""
+
+import functools
+import logging
+import os
+import shutil
+import socket
+import sys
+import tempfile
+import traceback
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from logging.handlers import QueueHandler
+from pathlib import Path
+from queue import SimpleQueue
+from typing import TYPE_CHECKING, Any
+
+import ray
+
+from solorl import plugins, process
+from solorl.backends.local.settings import LocalSettings
+from solorl.backends.protocol import Decoding, Request, Sample, Update
+from solorl.backends.ray.files import Piece, pieces
+from solorl.backends.ray.resources import Demand
+from solorl.backends.settings import Blueprint
+from solorl.errors import BackendError, InputError, SolorlError
+from solorl.models import pretrained
+from solorl.records import Datum
+
+if TYPE_CHECKING:
+    from solorl.backends.local.learner import LocalLearner
+
+
+class Worker:
+    learner: "LocalLearner"
+
+    def __init__(self, rank: int, demand: Demand, deadline: float) -> None:
+        process.tune()  # before torch loads, which is why this module imports it late
+        import torch
+
+        from solorl.backends.ray.collective import Collective
+
+        torch.set_num_threads(max(1, int(demand.cpus)))
+        self.demand, self.name = demand, f"worker {rank} on {socket.gethostname()}"
+        self.collective = Collective(rank, demand.workers, ray.util.get_node_ip_address(), deadline)
+        self._warnings: SimpleQueue[logging.LogRecord] = SimpleQueue()
+        logging.getLogger("solorl").addHandler(QueueHandler(self._warnings))
+
+    def call(self, method: str, *arguments: Any) -> tuple[Any, list[str]]:
+        """The method's result or error, and what was logged meanwhile.
+
+        Errors are returned, since the driver reads only the first, and Ray prints each raised one that nobody reads.
+        """
+        try:
+            result = getattr(self, method)(*arguments)
+        except SolorlError as error:
+            result = error
+        except Exception:
+            result = BackendError(f"In '{method}', {self.name} failed:\n{traceback.format_exc().strip()}")
+        return result, [self._warnings.get().getMessage() for _ in range(self._warnings.qsize())]
+
+    def host(self) -> tuple[str, int]:
+        return self.collective.host()
+
+    def join(self, ip: str, port: int) -> None:
+        self.collective.join(ip, port, bool(self.demand.gpus))
+
+    def check_model(self, name: str, digest: str) -> None:
+        """Workers with other weights than the driver's would train on, and give a wrong result in silence."""
+        advice = "Put the same folder at that path on every node, as a shared file system does, or use a hub name."
+        if Path(name).is_absolute() and not Path(name).exists():
+            raise InputError(f"model.name: {self.name} has no {name}. {advice}")
+        try:
+            found = pretrained.weights_digest(name)
+        except InputError as error:
+            raise InputError(f"{error} This is {self.name}: every node needs the hub or its own cache.") from None
+        if found != digest:
+            raise InputError(f"model.name: {self.name} finds other weights at {name} than the driver does. {advice}")
+
+    def adopt(self, reference: str, source: bytes | None) -> str:
+        """The name that the user's code has here. Where this node lacks the driver's file, it gets a copy."""
+        path, _, name = reference.rpartition(":")
+        if source is not None and not (os.access(path, os.R_OK) and Path(path).read_bytes() == source):
+            copy = Path(tempfile.mkdtemp(dir=self._scratch)) / Path(path).name
+            copy.write_bytes(source)
+            sys.path.append(str(Path(path).parent))  # its neighbours may be here all the same
+            path = str(copy)
+        try:
+            plugins.load(f"{path}:{name}")
+        except InputError as error:
+            raise InputError(
+                f"{self.name} cannot load {reference} ({error.__cause__ or error}). Only a named file is sent to the "
+                "workers: install what it imports on every node, or share its folder under the same path."
+            ) from None
+        return f"{path}:{name}"
+
+    def open(self, blueprint: Blueprint, settings: LocalSettings) -> dict[str, Any]:
+        """The blueprint's `weights`, if any, must have been sent."""
+        import torch
+
+        from solorl.backends.local.engine import total_memory
+        from solorl.backends.local.learner import LocalLearner
+
+        device = torch.device("cuda" if self.demand.gpus else "cpu")
+        if self.demand.gpus and not torch.cuda.is_available():
+            raise InputError(f"backend: torch on {self.name} cannot use its GPU. Install a CUDA build of torch there.")
+        # Divided by the most that could share this node, since a replay must get the same budget wherever it is placed.
+        neighbours = min(self.demand.workers, max(1, int((os.cpu_count() or 1) / self.demand.cpus)))
+        memory = settings.memory_gb or total_memory(device) / 3e9 * (self.demand.gpus or 1 / neighbours)
+        settings = settings.model_copy(update={"device": device.type, "memory_gb": memory})
+        torch.manual_seed(blueprint.seed)  # an optimizer that draws random numbers must draw the same on all workers
+        if blueprint.weights:
+            sent = replace(blueprint, weights=str(self._parcel))
+            self.learner = self._from_parcel(blueprint.weights, lambda: LocalLearner(sent, settings))
+        else:
+            self.learner = LocalLearner(blueprint, settings)
+        return self.learner.describe()
+
+    def sample(self, requests: Sequence[Request], decoding: Decoding) -> list[Sample]:
+        return self.learner.sample(requests, decoding)
+
+    def logprobs(self, datums: Sequence[Datum], temperature: float, initial: bool) -> list[list[float]]:
+        return self.learner.logprobs(datums, temperature, initial) if datums else []
+
+    def backward(self, update: Update) -> tuple[float, list[list[float] | None], set[int]]:
+        """Also returns which weights have a gradient."""
+        with plugins.pinned():
+            loss, logprobs = self.learner.backward(update)
+        return loss, logprobs, {n for n, weight in enumerate(self.learner.weights.values()) if weight.grad is not None}
+
+    def step(self, reached: set[int], loss: float, lr: float) -> tuple[float, bool]:
+        """A weight that no worker `reached` keeps no gradient, since a zero one would still move it by momentum."""
+        if self.demand.workers > 1:
+            self.collective.sum_gradients([w for n, w in enumerate(self.learner.weights.values()) if n in reached])
+        return self.learner.step(loss, lr)
+
+    def pack(self, method: str) -> list[Piece]:
+        """Have the learner `save` or `export` into the parcel."""
+        self.drop_parcel()
+        self._parcel.mkdir()
+        getattr(self.learner, method)(self._parcel)
+        return pieces(self._parcel, self._parcel.rglob("*"))
+
+    def read(self, piece: Piece) -> bytes:
+        return piece.read(self._parcel)
+
+    def write(self, piece: Piece, data: bytes) -> None:
+        piece.write(self._parcel, data)
+
+    def load(self, origin: str) -> None:
+        self._from_parcel(origin, lambda: self.learner.load(self._parcel))
+
+    def drop_parcel(self) -> None:
+        shutil.rmtree(self._parcel, ignore_errors=True)
+
+    def _from_parcel(self, origin: str, read: Callable[[], Any]) -> Any:
+        """Errors name the folder that the user knows."""
+        try:
+            return read()
+        except SolorlError as error:
+            raise type(error)(str(error).replace(str(self._parcel), origin)) from None
+        finally:
+            self.drop_parcel()
+
+    @property
+    def _parcel(self) -> Path:
+        """The one folder that is on its way to or from the driver."""
+        return self._scratch / "parcel"
+
+    @functools.cached_property
+    def _scratch(self) -> Path:
+        return Path(tempfile.mkdtemp(prefix="solorl-worker-"))
+
+    def close(self) -> None:
+        if learner := vars(self).pop("learner", None):
+            learner.close("success")
+        if scratch := vars(self).pop("_scratch", None):
+            shutil.rmtree(scratch, ignore_errors=True)

@@ -1,0 +1,88 @@
+"""The [optimizer] table of a recipe, and what the [backend] tables of all backends share."""
+
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal
+
+from pydantic import Field, field_validator
+
+from solorl import plugins
+from solorl.backends.protocol import Decoding, Learner
+from solorl.models.settings import ModelSettings
+from solorl.settings import Settings
+
+
+class OptimizerSettings(Settings):
+    type: str = "adamw"
+    """`adamw`, `muon`, or a `torch.optim.Optimizer` class as `module:Name`, which gets the weights and `lr`."""
+    lr: float = Field(4e-5, ge=0)
+    """The peak learning rate."""
+    betas: tuple[float, float] = (0.9, 0.95)
+    """Adam's decay rates."""
+    eps: float = Field(1e-8, gt=0)
+    """Adam's epsilon."""
+    weight_decay: float = Field(0.0, ge=0)
+    """AdamW's decoupled decay."""
+    max_gradient_norm: float = Field(0.0, ge=0)
+    """The gradient is scaled down to this norm; 0 leaves it."""
+    warmup_steps: int = Field(0, ge=0)
+    """Steps over which the rate rises to `lr`."""
+    decay: Literal["none", "linear", "cosine"] = "none"
+    """How the rate falls toward 0 after the warm-up."""
+    decay_steps: int | None = Field(None, ge=1)
+    """The last step of the decay; by default `steps`."""
+
+    @field_validator("type")
+    @classmethod
+    def _known(cls, name: str) -> str:
+        plugins.check_type(name, ["adamw", "muon"])
+        return name
+
+    @field_validator("betas")
+    @classmethod
+    def _below_one(cls, betas: tuple[float, float]) -> tuple[float, float]:
+        if not all(0 <= beta < 1 for beta in betas):
+            raise ValueError("give two numbers from 0 to below 1")
+        return betas
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    """What a backend needs to open a learner."""
+
+    model: ModelSettings
+    optimizer: OptimizerSettings
+    seed: int
+    weights: str | None = None
+    """Exported weights to evaluate in place of the model's own."""
+
+
+class BackendSettings(Settings):
+    """Backend keys say where and how fast a run goes, never what it computes, so a run may resume with others."""
+
+    checkpoints: ClassVar[str] = "local"
+    """The kind of checkpoint that it writes. A run can move between backends of one kind."""
+    remote: ClassVar[bool] = False
+    """Whether calls leave this process, and so can hang and need a deadline."""
+    seeded: ClassVar[bool] = True
+    """Whether the seed alone gives the starting weights. If not, a run saves them before its first step."""
+
+    type: Any
+    deadline_seconds: float = Field(300.0, gt=0)
+    """A remote call that takes longer counts as a lost model."""
+    busy_waits: tuple[float, ...] = (60.0, 120.0, 240.0)
+    """Seconds to wait before each new try when the backend is busy."""
+
+    def open(self, blueprint: Blueprint) -> Learner:
+        raise NotImplementedError
+
+    def check(self, blueprint: Blueprint, decoding: Decoding) -> None:
+        """Raise `InputError`, naming the nearest thing that works, if this backend cannot do what the run needs."""
+
+    def held(self) -> AbstractContextManager[None]:
+        """Keep what is slow to start up from one learner to the next, for the length of the block."""
+        return nullcontext()
+
+    def side_by_side(self, runs: int) -> int:
+        """How many of an experiment's runs to train at once, each from a thread of its own."""
+        return 1

@@ -1,0 +1,223 @@
+"""The learner on a Tinker service. Deadlines, waiting and recovery belong to the session that calls it."""
+
+import math
+import secrets
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tinker
+from tinker.lib.retry_handler import RetryConfig
+
+from solorl.backends.protocol import Decoding, Request, Sample, Status, Update, UpdateResult
+from solorl.backends.settings import Blueprint
+from solorl.backends.tinker import dialect, saved
+from solorl.backends.tinker.connection import Connection, Rejected
+from solorl.backends.tinker.datums import read_logprobs, read_loss, read_sample, to_tinker
+from solorl.backends.tinker.jobs import LOSS_INPUTS
+from solorl.backends.tinker.settings import TinkerSettings
+from solorl.errors import InputError
+from solorl.records import Datum
+
+# Otherwise the SDK samples again in silence after a 410, and the journal would not count those rollouts.
+_NO_RESAMPLING = RetryConfig(enable_retry_logic=False)
+_SCRATCH_SECONDS = 3600
+
+
+class TinkerLearner:
+    def __init__(self, blueprint: Blueprint, settings: TinkerSettings) -> None:
+        self.blueprint, self.settings = blueprint, settings
+        self.connection = Connection(settings)
+        self.service = self.connection.service
+        self._evaluated = blueprint.weights and saved.path_to_evaluate(blueprint.weights)
+        self._trainer: Any = None
+        self._untrained: Any = None
+        self._sampler: Any = None
+        self._stray_gradient = False
+
+    @property
+    def trainer(self) -> Any:
+        """Made on first use, since a run that resumes loads another at once."""
+        if self._trainer is None:
+            self._trainer = self._restore(self._evaluated, optimizer=False) if self._evaluated else self._create()
+        return self._trainer
+
+    def _create(self) -> Any:
+        def create(seed: int | None) -> Any:
+            with self.connection.translating(numbered=False):
+                call = self.service.create_lora_training_client(model.name, model.lora_rank, seed, train_unembed=False)
+                return self.connection.result(call)
+
+        model = self.blueprint.model
+        try:
+            return create(self.blueprint.seed)
+        except Rejected:  # some servers take no seed
+            return create(None)
+
+    def _restore(self, path: str, optimizer: bool) -> Any:
+        service = self.service
+        restore: Any = service.create_training_client_from_state
+        if optimizer:
+            restore = service.create_training_client_from_state_with_optimizer
+        with self.connection.translating(numbered=False):
+            return self.connection.result(restore(path, base_model=self.blueprint.model.name))
+
+    def _call(self, method: str, *arguments: Any, client: Any = None, **options: Any) -> Any:
+        client = client or self.trainer
+        with self.connection.translating(numbered=True):
+            return self.connection.result(getattr(client, method)(*arguments, **options))
+
+    @property
+    def _arch(self) -> str:
+        samples_only = self._evaluated and "/weights/" not in self._evaluated
+        return "" if samples_only else self.trainer.get_info().model_data.arch or ""
+
+    @property
+    def _ours(self) -> bool:
+        """Whether the server is `solorl serve`, and so takes the hints in `dialect`."""
+        return self._arch.startswith(dialect.ARCH_PREFIX)
+
+    def sample(self, requests: Sequence[Request], decoding: Decoding) -> list[Sample]:
+        if not requests:
+            return []
+        if decoding.for_update:
+            self._scoring_at(decoding.temperature)
+        sampler = self._sampler_for(len(requests), decoding)
+        shared = dict(max_tokens=decoding.max_tokens, temperature=decoding.temperature, stop=list(decoding.stop_ids))
+        asked = [
+            (
+                tinker.ModelInput.from_ints(list(r.prompt_ids)),
+                tinker.SamplingParams.model_validate(shared | {"seed": r.seed}),
+            )
+            for r in requests
+        ]
+        with self.connection.translating(numbered=False):
+            calls = [sampler.sample(prompt, 1, params, decoding.prompt_logprob) for prompt, params in asked]
+            responses = self.connection.results(calls)
+        return [read_sample(*pair, decoding) for pair in zip(responses, requests, strict=True)]
+
+    def _sampler_for(self, size: int, decoding: Decoding) -> Any:
+        if self._ours:
+            return self._sampler_at(dialect.batch_path(self.trainer.model_id, size, decoding.for_update))
+        if self._sampler is None and self._trainer is None and self._evaluated:
+            self._sampler = self._sampler_at(self._evaluated)
+        elif self._sampler is None:
+            self._sampler = self._call("save_weights_and_get_sampling_client", retry_config=_NO_RESAMPLING)
+        return self._sampler
+
+    def _sampler_at(self, path: str) -> Any:
+        with self.connection.translating(numbered=False):
+            call = self.service.create_sampling_client(path, self.blueprint.model.name, _NO_RESAMPLING)
+            return self.connection.result(call)
+
+    def _scoring_at(self, temperature: float) -> dict[str, float]:
+        """The `loss_fn_config` that makes the learner's log-probabilities those of the sampler."""
+        if temperature in (0, 1):
+            return {}
+        if not self._ours:
+            raise InputError("This Tinker server scores tokens at temperature 1 only. Set sampling.temperature = 1.")
+        return {dialect.TEMPERATURE: temperature}
+
+    def logprobs(self, datums: Sequence[Datum], temperature: float, initial: bool = False) -> list[list[float]]:
+        if not datums:
+            return []
+        if initial:  # a new adapter changes no output
+            self._untrained = self._untrained or self._create()
+        config, client = self._scoring_at(temperature), self._untrained if initial else None
+        data = [to_tinker(datum, self._ours, weights=[0.0] * len(datum.sampled_ids)) for datum in datums]
+        return read_logprobs(self._call("forward", data, "cross_entropy", config or None, client=client), datums)
+
+    def update(self, update: Update) -> UpdateResult:
+        if not any(any(datum.advantages) for datum in update.datums):
+            return UpdateResult(0.0, 0.0, [None] * len(update.datums))
+        if self._stray_gradient:
+            # The API cannot clear a gradient, but a saved state holds none.
+            self._load(self._call("save_state", _new_name("scratch"), ttl_seconds=_SCRATCH_SECONDS).path)
+        self._stray_gradient = True
+        loss, logprobs = self._backward(update)
+        if not math.isfinite(loss):
+            return UpdateResult(loss, None, logprobs, finite=False)
+        # Only now: a step that was sent along would be taken even after a failed backward pass.
+        optimizer = self.blueprint.optimizer
+        adam = tinker.AdamParams(
+            learning_rate=update.lr,
+            beta1=optimizer.betas[0],
+            beta2=optimizer.betas[1],
+            eps=optimizer.eps,
+            weight_decay=optimizer.weight_decay,
+            grad_clip_norm=optimizer.max_gradient_norm,
+        )
+        metrics = self._call("optim_step", adam).metrics or {}
+        self._stray_gradient, self._sampler = False, None
+        return UpdateResult(loss, metrics.get("grad_norm:mean"), logprobs, metrics.get("update_successful:mean") != 0)
+
+    def _backward(self, update: Update) -> tuple[float, list[list[float] | None]]:
+        config, spec, hinted = self._scoring_at(update.temperature), update.loss, self._ours
+        # Our server needs a batch's idle datums too, to decode it again as it was sampled.
+        whole = update.sampled_with if hinted and len(update.datums) <= dialect.LARGEST_BATCH else None
+        if whole:
+            config[dialect.SAMPLED_MAX_TOKENS] = whole.max_tokens
+        sent = {index: datum for index, datum in enumerate(update.datums) if whole or any(datum.advantages)}
+        datums = list(sent.values())
+        if spec.type in LOSS_INPUTS:
+            if spec.type != "importance_sampling":
+                config |= {"clip_low_threshold": spec.low, "clip_high_threshold": spec.high}
+            data = [to_tinker(d, hinted, logprobs=d.sampler_logprobs, advantages=d.advantages) for d in datums]
+            output = self._call("forward_backward", data, spec.type, config or None)
+            loss, rows = read_loss(output), read_logprobs(output, datums)
+        else:
+            loss, rows = self._folded_backward(update, datums, config)
+        found = dict(zip(sent, rows, strict=True))
+        return loss, [found[index] if any(datum.advantages) else None for index, datum in enumerate(update.datums)]
+
+    def _folded_backward(
+        self, update: Update, datums: list[Datum], config: dict[str, float]
+    ) -> tuple[float, list[list[float]]]:
+        """Any other loss has the gradient of a cross-entropy whose weights are its slopes at the current weights."""
+        import torch
+
+        from solorl.backends.local.losses import datum_loss
+
+        active = [datum for datum in datums if any(datum.advantages)]
+        rows = iter(self.logprobs(active, update.temperature))
+        values = [torch.tensor(next(rows) if any(d.advantages) else d.advantages, requires_grad=True) for d in datums]
+        losses = [datum_loss(update.loss, d, row) for d, row in zip(datums, values, strict=True) if any(d.advantages)]
+        total = torch.stack(losses).double().sum()
+        weights = [(-slope).tolist() for slope in torch.autograd.grad(total, values, materialize_grads=True)]
+        data = [to_tinker(datum, self._ours, weights=row) for datum, row in zip(datums, weights, strict=True)]
+        output = self._call("forward_backward", data, "cross_entropy", config or None)
+        logprobs = read_logprobs(output, datums)
+        # Zero for a server that sums over tokens. For any other, preflight then sees the wrong loss.
+        excess = read_loss(output) + float(np.concatenate(weights) @ np.concatenate(logprobs))
+        return total.item() + excess, logprobs
+
+    def save(self, folder: Path) -> None:
+        saved.write_paths(folder, state_path=self._call("save_state", _new_name("state")).path)
+
+    def load(self, folder: Path) -> None:
+        self._load(saved.read_path(folder, "state_path"))
+
+    def _load(self, path: str) -> None:
+        self._trainer = self._restore(path, optimizer=True)
+        self._stray_gradient, self._sampler = False, None
+
+    def export(self, folder: Path) -> None:
+        name = _new_name("final")
+        state, sampler = self._call("save_state", name), self._call("save_weights_for_sampler", name)
+        saved.write_paths(
+            folder, base_model=self.blueprint.model.name, state_path=state.path, sampler_path=sampler.path
+        )
+
+    def describe(self) -> dict[str, Any]:
+        declared = self.blueprint.optimizer.model_dump(mode="json", include={"betas", "eps", "weight_decay"})
+        described = {"path": "tinker", "base_url": self.settings.url, "optimizer": {"declared": declared}}
+        return described | {"server": self._arch} | ({"dtype": self._arch.rpartition("/")[2]} if self._ours else {})
+
+    def close(self, status: Status) -> None:
+        self.connection.close(status)
+
+
+def _new_name(kind: str) -> str:
+    """A server keeps each name once, and a step can be saved again after a recovery."""
+    return f"{kind}-{secrets.token_hex(4)}"

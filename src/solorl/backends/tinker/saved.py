@@ -1,0 +1,27 @@
+"""The file that stands in a checkpoint or in `final/` for weights that a server keeps."""
+
+from pathlib import Path
+
+from solorl import durable
+from solorl.errors import InputError
+
+# A folder's digest covers the files that end in config.json, so evaluations tell two runs apart by this one.
+FILE = "tinker_config.json"
+
+
+def write_paths(folder: Path, **paths: str) -> None:
+    durable.write_json(folder / FILE, paths)
+
+
+def read_path(folder: Path, key: str) -> str:
+    paths = durable.read_json(folder / FILE) if (folder / FILE).is_file() else None
+    if not isinstance(paths, dict) or not isinstance(paths.get(key), str):
+        raise InputError(
+            f'{folder} names no weights on a Tinker server. Give a tinker:// path, or set backend.type="local".'
+        )
+    return paths[key]
+
+
+def path_to_evaluate(weights: str) -> str:
+    """`weights` is a tinker:// path, or the `final/` folder of a run on Tinker."""
+    return weights if weights.startswith("tinker://") else read_path(Path(weights), "sampler_path")

@@ -1,0 +1,151 @@
+"""Configurations, tokenizers and weights from the hub or a folder. No code that comes with a model is ever run."""
+
+import functools
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from solorl import process
+from solorl.durable import file_digest
+from solorl.errors import InputError, SolorlError
+from solorl.models.settings import ModelSettings
+from solorl.records import fingerprint
+
+_WEIGHT_SUFFIXES = {".safetensors", ".bin", ".pt"}
+# transformers patches its own classes while it loads weights. Two threads at once would leave them patched for good.
+_ONE_AT_A_TIME = threading.Lock()
+
+
+@contextmanager
+def _loading(key: str, name: str) -> Iterator[Any]:
+    """Yield the transformers module, and turn its failures into a message about the recipe."""
+    if name.endswith(".pt") and not Path(name).exists():
+        raise InputError(f"{key}: there is no file {name}. Set model.name to your checkpoint, and model.tokenizer.")
+    if name.startswith(("/", ".", "~")) and not Path(name).exists():
+        raise InputError(f"{key}: there is no folder {name}. Give a model's folder, or a hub name like owner/model.")
+    process.tune()
+    import transformers
+
+    from solorl.models.bitmamba.configuration_bitmamba import BitMambaConfig
+
+    # With a class of our own registered, transformers leaves the code in a saved BitMamba's folder alone.
+    transformers.AutoConfig.register(BitMambaConfig.model_type, BitMambaConfig, exist_ok=True)
+    transformers.logging.disable_progress_bar()
+    try:
+        yield transformers
+    except SolorlError:
+        raise
+    except Exception as error:
+        reason = (str(error).strip().splitlines() or [type(error).__name__])[0]
+        raise InputError(
+            f"{key}: cannot load '{name}' as a folder or a hub model ({reason}) "
+            "Check the spelling, the files and, for a private model, HF_TOKEN."
+        ) from error
+
+
+def load_config(settings: ModelSettings) -> Any:
+    if (Path(settings.name) / "adapter_config.json").is_file():
+        raise InputError(f"model.name: {settings.name} is an adapter. Merge it with `solorl export`, and name that.")
+    with _loading("model.name", settings.name) as transformers:
+        if _is_checkpoint(settings):
+            from solorl.models.bitmamba.checkpoint import read_config
+
+            return _fitted_to_tokenizer(read_config(settings.name), settings)
+        return transformers.AutoConfig.from_pretrained(settings.name, trust_remote_code=False)
+
+
+def _is_checkpoint(settings: ModelSettings) -> bool:
+    return Path(settings.name).is_file()
+
+
+def _fitted_to_tokenizer(config: Any, settings: ModelSettings) -> Any:
+    """A checkpoint names no special tokens, and without an end its saved model would never stop generating."""
+    tokenizer = load_tokenizer(settings)
+    if len(tokenizer) > config.vocab_size:
+        raise InputError(
+            f"model.tokenizer: {settings.tokenizer} has {len(tokenizer):,} tokens, and {settings.name} only "
+            f"{config.vocab_size:,}. Give the tokenizer that the checkpoint was trained with."
+        )
+    config.update({key: getattr(tokenizer, key) for key in ("bos_token_id", "eos_token_id", "pad_token_id")})
+    return config
+
+
+def load_tokenizer(settings: ModelSettings) -> Any:
+    if not settings.tokenizer and _is_checkpoint(settings):
+        raise InputError(
+            f"model.name: {settings.name} holds only weights. Set model.tokenizer to its tokenizer's folder."
+        )
+    key, name = ("model.tokenizer", settings.tokenizer) if settings.tokenizer else ("model.name", settings.name)
+    with _loading(key, name) as transformers:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    # Given a folder with no tokenizer files, transformers builds a tokenizer with an empty vocabulary.
+    if len(tokenizer) <= len(tokenizer.all_special_ids):
+        raise InputError(f"{key}: {name} has no tokenizer files. Save them there, or set model.tokenizer.")
+    return tokenizer
+
+
+def load_model(settings: ModelSettings, dtype: Any) -> Any:
+    with _ONE_AT_A_TIME, _loading("model.name", settings.name) as transformers:
+        from solorl.models.bitmamba.checkpoint import read_model
+        from solorl.models.bitmamba.modeling_bitmamba import BitMambaForCausalLM
+
+        if _is_checkpoint(settings):
+            model = read_model(settings.name, dtype)
+            if settings.tokenizer:
+                config = _fitted_to_tokenizer(model.config, settings)
+                model.generation_config = transformers.GenerationConfig.from_model_config(config)
+            return model
+        transformers.AutoModelForCausalLM.register(BitMambaForCausalLM.config_class, BitMambaForCausalLM, exist_ok=True)
+        model, info = transformers.AutoModelForCausalLM.from_pretrained(
+            settings.name, dtype=dtype, trust_remote_code=False, output_loading_info=True
+        )
+    if missing := sorted(info["missing_keys"]):
+        raise InputError(
+            f"model.name: {settings.name} lacks {len(missing)} of a causal language model's weights, "
+            f"such as {missing[0]}. They would start at random. Use a complete checkpoint."
+        )
+    return model
+
+
+def stop_ids(settings: ModelSettings, config: Any, tokenizer: Any) -> tuple[int, ...]:
+    """Every id that the model or its tokenizer calls an end. Nothing else of its generation settings is applied."""
+    declared = [tokenizer.eos_token_id, getattr(config.get_text_config(), "eos_token_id", None)]
+    if not _is_checkpoint(settings):
+        with _loading("model.name", settings.name) as transformers:
+            try:
+                declared.append(transformers.GenerationConfig.from_pretrained(settings.name).eos_token_id)
+            except (OSError, ValueError):
+                declared.append(None)
+    ids = {token for value in declared for token in (value if isinstance(value, list) else [value])}
+    return tuple(sorted(token for token in ids if token is not None))
+
+
+def context_length(config: Any) -> int | None:
+    """The longest sequence that the model takes, or None if it has no limit."""
+    config = config.get_text_config()
+    rope = getattr(config, "rope_parameters", None) or {}
+    if rope.get("rope_type") == "longrope":
+        # Past this length, a token's rotation depends on the longest sequence beside it, so log-probabilities vary.
+        return int(rope.get("original_max_position_embeddings") or config.original_max_position_embeddings)
+    limits = (getattr(config, key, None) for key in ("max_position_embeddings", "n_positions", "max_seq_len"))
+    return next((limit for limit in limits if isinstance(limit, int) and limit > 0), None)
+
+
+def weights_digest(name: str) -> str:
+    """Names a model's content, wherever it lies: a hash of its files, or its commit on the hub."""
+    path = Path(name)
+    if not path.exists():
+        with _loading("model.name", name) as transformers:
+            return Path(transformers.utils.cached_file(name, "config.json")).parent.name
+    files = sorted(path.iterdir()) if path.is_dir() else []
+    kept = [file for file in files if file.suffix in _WEIGHT_SUFFIXES or file.name.endswith("config.json")]
+    kept += [path] if path.is_file() else []
+    return fingerprint([_digest(file, file.stat().st_size, file.stat().st_ctime_ns) for file in kept])
+
+
+@functools.cache
+def _digest(file: Path, size: int, changed: int) -> str:
+    """Cached while the file stands unchanged, so that an experiment's runs hash a large model once."""
+    return file_digest(file)

@@ -1,0 +1,20 @@
+"""The [model] table of a recipe."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from solorl.settings import Settings
+
+
+class ModelSettings(Settings):
+    name: str = Field(min_length=1)
+    """A hub name, a folder, or a BitMamba `.pt` checkpoint."""
+    tokenizer: str | None = None
+    """A hub name or a folder, where the tokenizer is not the model's own."""
+    lora_rank: int = Field(32, ge=0)
+    """The rank of LoRA on all linear layers; 0 trains all weights."""
+    lora_alpha: float = Field(32.0, gt=0)
+    """LoRA's output is scaled by `lora_alpha / lora_rank`."""
+    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    """Of the base weights. `auto` is bfloat16 for LoRA on a GPU, else float32. Adapters are always float32."""

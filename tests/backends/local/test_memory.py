@@ -1,0 +1,169 @@
+"""The engine does no more work, and holds no more, than it must. Sizes are counted, never timed."""
+
+import numpy as np
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from solorl.backends.local import products
+from solorl.backends.local.attention import TreeAttention
+from solorl.backends.local.head import Head
+from solorl.backends.local.learner import LocalLearner
+from solorl.backends.local.policy import add_lora
+from solorl.backends.local.settings import LocalSettings
+from solorl.backends.protocol import Decoding, Request, Update
+from solorl.backends.settings import Blueprint, OptimizerSettings
+from solorl.backends.tree import TokenTree, count_nodes
+from solorl.errors import BackendError
+from solorl.models.settings import ModelSettings
+from solorl.records import Datum, Loss
+from tests import tiny
+from tests.backends.local.test_architectures import assert_matches_plain, open_learner, requests
+
+
+class Largest(TorchDispatchMode):
+    """The most elements in any tensor that an operation gives."""
+
+    elements = 0
+
+    def __torch_dispatch__(self, operation, types, arguments=(), keywords=None):
+        result = operation(*arguments, **(keywords or {}))
+        if isinstance(result, torch.Tensor):
+            self.elements = max(self.elements, result.numel())
+        return result
+
+
+def sampled_update(learner, batch, decoding, advantages=None):
+    samples = learner.sample(batch, decoding)
+    datums = [
+        Datum(request.prompt_ids, s.sampled_ids, (1,) * len(s.logprobs), s.logprobs, (advantage,) * len(s.logprobs))
+        for request, s, advantage in zip(batch, samples, advantages or np.cos(range(len(batch))), strict=True)
+    ]
+    return Update(datums, Loss(), decoding.temperature, 1e-2, decoding)
+
+
+def gradient_of(learner, update):
+    learner.backward(update)
+    return torch.cat([weight.grad.flatten() for weight in learner.weights.values()])
+
+
+@pytest.mark.parametrize("frozen", [True, False])
+def test_logits_exist_a_chunk_at_a_time(frozen):
+    layer, rows = torch.nn.Linear(4, 150_000, bias=False).requires_grad_(not frozen), 300
+    hidden, saved = torch.randn(rows, 4, requires_grad=True), []
+    keep = torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.numel()) or t, lambda t: t)
+    with Largest() as largest:
+        with keep:
+            logprobs = Head(layer).logprobs(hidden, np.arange(rows), list(range(rows)), 1.0)
+        logprobs.sum().backward()
+    assert largest.elements < 60 * 150_000
+    assert sum(saved) < 150_000
+    assert logprobs.tolist() == pytest.approx(layer(hidden).log_softmax(-1).diagonal().tolist(), abs=1e-4)
+
+
+def test_no_mask_is_quadratic_in_the_batch():
+    def largest_tensor(count):
+        tree = TokenTree([(1, 2, first, *range(30)) for first in range(count)])
+        states = torch.zeros(1, 1, len(tree), 2)
+        with Largest() as largest:
+            TreeAttention(tree, 0, len(tree))(0, states, states, states, 1.0, None, None)
+        return largest.elements
+
+    assert largest_tensor(200) <= 10 * largest_tensor(20)
+
+
+def test_each_prefix_is_computed_once_and_zero_advantages_not_at_all():
+    learner, batch, tokens = open_learner("llama", reuse_activations=False), requests(), []
+    embedding = learner.policy.get_input_embeddings()
+    embedding.register_forward_hook(lambda _, inputs, output: tokens.append(inputs[0].numel()))
+    update = sampled_update(learner, batch, Decoding(8, 1.0, tuple(range(60))), [0.0] * 4 + [1.0] * 6)
+    sequences = [datum.prompt_ids + datum.sampled_ids[:-1] for datum in update.datums]
+    assert sum(tokens) == count_nodes(sequences)
+    tokens.clear()
+    learner.update(update)
+    assert sum(tokens) == count_nodes(sequences[4:])
+
+
+@pytest.mark.parametrize("architecture", ["llama", "gemma2", "gpt2", "phi"])
+def test_a_tape_that_holds_only_some_rows_gives_the_plain_gradient(architecture):
+    learner, batch = open_learner(architecture, token_budget=8), requests(shared=0)
+    batch = [Request(request.prompt_ids, seed) for seed, request in enumerate(batch * 3)]
+    sampled_update(learner, batch, Decoding(8, 0.7, tuple(range(2, 40)), for_update=True))
+    tape = learner._kept[1]
+    assert not tape.overflowed
+    assert min(tape._filled.values()) < tape.rows
+    assert_matches_plain(learner, batch)
+
+
+def test_a_tape_that_overflows_is_done_without():
+    learner = open_learner("llama", token_budget=100)
+    batch = [Request((5,), seed) for seed in range(55)]
+    learner.engine.new_tape = lambda *_: learner.engine._reel.tape(50, dict.fromkeys(learner.engine._reel.widths, 50))
+    update = sampled_update(learner, batch, Decoding(8, 1.0, (), for_update=True))
+    assert learner._kept[1].overflowed
+    plain = open_learner("llama", reuse_activations=False)
+    assert torch.allclose(gradient_of(learner, update), gradient_of(plain, update), atol=1e-4)
+
+
+@pytest.mark.parametrize("max_tokens", [6, 30])
+def test_a_replayed_update_has_the_live_ones_bits(max_tokens):
+    live, decoding = open_learner("llama", token_budget=16), Decoding(max_tokens, 0.7, (2, 3), for_update=True)
+    update = sampled_update(live, requests(), decoding)
+    assert torch.equal(gradient_of(live, update), gradient_of(open_learner("llama", token_budget=16), update))
+
+
+def test_decoding_goes_on_where_weights_cannot_be_packed(monkeypatch):
+    monkeypatch.setattr(torch.ops.mkldnn, "_reorder_linear_weight", None)
+    products._packing_works.cache_clear()
+    try:
+        assert_matches_plain(open_learner("qwen2"), requests(), max_tokens=30)
+        assert not products._packing_works()
+    finally:
+        products._packing_works.cache_clear()
+
+
+def open_with(model):
+    blueprint = Blueprint(ModelSettings(name="tiny"), OptimizerSettings(), 0)
+    return LocalLearner(blueprint, LocalSettings(device="cpu"), add_lora(model, 4, 8, 0))
+
+
+@pytest.mark.parametrize("architecture", ["llama", "gpt2"])
+def test_weights_that_came_in_bfloat16_are_held_so_with_the_same_results(architecture):
+    model = tiny.model(architecture)
+    for weight in model.parameters():
+        weight.data = weight.data.bfloat16().float()
+    with torch.no_grad():
+        before = tiny.plain_logprobs(model, (5, 6), (7, 8))
+    learner = open_with(model)
+    assert any(weight.dtype == torch.bfloat16 for weight in learner.policy.parameters())
+    assert torch.equal(tiny.plain_logprobs(learner.policy, (5, 6), (7, 8)), before)
+    assert_matches_plain(learner, requests())
+
+
+def test_a_bfloat16_model_trains_float32_adapters():
+    learner = open_with(tiny.model().bfloat16())
+    update = sampled_update(learner, requests(), Decoding(6, 1.0, ()))
+    exact = gradient_of(open_with(tiny.model().bfloat16().float()), update)
+    gradient = gradient_of(learner, update)
+    assert learner.describe()["path"] == "tuned"
+    assert gradient.dtype == torch.float32
+    assert torch.cosine_similarity(gradient, exact, 0) > 0.99
+
+
+def test_running_out_of_memory_halves_the_budget_and_keeps_the_objective():
+    learner, limit = open_learner("llama", reuse_activations=False, token_budget=96), [24]
+    decoding = Decoding(6, 1.0, ())
+    update = sampled_update(learner, requests(), decoding)
+    expected = gradient_of(learner, update)
+
+    def refuse(_, inputs):
+        if inputs[0].numel() > limit[0]:
+            raise torch.OutOfMemoryError
+
+    learner.policy.get_input_embeddings().register_forward_pre_hook(refuse)
+    assert torch.allclose(gradient_of(learner, update), expected, atol=1e-5)
+    assert learner.engine.budget.tokens < 24
+    assert [s.sampled_ids for s in learner.sample(requests(), decoding)] == [d.sampled_ids for d in update.datums]
+    limit[0], learner.engine.budget.tokens = 0, 2
+    with pytest.raises(BackendError, match="Out of memory on a single sequence"):
+        learner.backward(update)

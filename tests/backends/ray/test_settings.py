@@ -1,0 +1,72 @@
+import subprocess
+import sys
+
+import pytest
+
+from solorl.backends.ray.resources import Demand
+from solorl.backends.ray.settings import RaySettings
+from solorl.errors import InputError
+from solorl.training.loading import load_recipe
+
+CPU_NODE, GPU_NODE = {"CPU": 3.0}, {"CPU": 16.0, "GPU": 4.0}
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"workers": 0}, "backend.workers"),
+        ({"worker": 2}, "backend.workers"),
+        ({"address": "ray://head:10001"}, "run solorl on a node"),
+        ({"address": "head"}, "host:port"),
+        ({"address": "head:70000"}, "host:port"),
+        ({"device": "cuda:1"}, "CUDA_VISIBLE_DEVICES"),
+        ({"gpus_per_worker": 2}, "raise workers"),
+        ({"gpus_per_worker": 0.5}, "NCCL needs a GPU for each"),
+        ({"gpus_per_worker": 1, "device": "cpu"}, "contradicts"),
+        ({"gpus_per_worker": 0, "device": "cuda"}, "contradicts"),
+        ({"cpus_per_worker": 1.5}, "whole cores"),
+    ],
+)
+def test_settings_that_cannot_work_are_refused_with_a_way_out(keys, message):
+    with pytest.raises(InputError, match=message):
+        load_recipe("demo", {"backend.type": "ray"} | {f"backend.{key}": value for key, value in keys.items()})
+
+
+@pytest.mark.parametrize("address", ["auto", "10.0.0.7:6379", "head.cluster-1:6379", "[::1]:6379"])
+def test_the_address_of_a_head_is_taken(address):
+    assert load_recipe("demo", ["backend.type=ray", f"backend.address={address}"]).backend.address == address
+
+
+def test_reading_the_settings_loads_neither_ray_nor_torch():
+    code = "import sys, solorl.backends.ray.settings; print(sorted({'ray', 'torch'} & set(sys.modules)))"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"
+
+
+def test_a_missing_ray_names_the_extra(monkeypatch):
+    monkeypatch.setitem(sys.modules, "ray", None)
+    with pytest.raises(InputError, match=r"pip install '\.\[ray\]'"):
+        RaySettings().side_by_side(2)
+
+
+@pytest.mark.parametrize(
+    ("keys", "nodes", "room"),
+    [
+        ({}, [CPU_NODE, CPU_NODE], 6),
+        ({"cpus_per_worker": 2}, [CPU_NODE, CPU_NODE], 2),
+        ({"cpus_per_worker": 0.4}, [CPU_NODE], 6),
+        ({}, [CPU_NODE, GPU_NODE], 4),
+        ({"cpus_per_worker": 8}, [GPU_NODE], 2),
+        ({"device": "cpu"}, [CPU_NODE, GPU_NODE], 19),
+        ({"gpus_per_worker": 0}, [GPU_NODE], 16),
+        ({"device": "cuda"}, [CPU_NODE], 0),
+        ({"gpus_per_worker": 0.5, "workers": 1}, [GPU_NODE], 8),
+    ],
+)
+def test_a_worker_spans_neither_nodes_nor_devices(keys, nodes, room):
+    assert Demand.of(RaySettings(**keys), nodes).room(nodes) == room
+
+
+def test_too_few_resources_say_what_was_asked_for_and_what_there_is():
+    asked, there = "8 workers with 1 CPU and 1 GPU each", "19 CPUs and 4 GPUs on 2 nodes"
+    with pytest.raises(InputError, match=rf"{asked}, but Ray has {there}.*backend\.workers = 4"):
+        Demand.of(RaySettings(workers=8), [GPU_NODE]).require([CPU_NODE, GPU_NODE])

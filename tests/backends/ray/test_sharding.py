@@ -1,0 +1,59 @@
+from itertools import combinations_with_replacement, pairwise
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from solorl.backends.protocol import Decoding, Update
+from solorl.backends.ray.sharding import gather, scatter, shard, shard_prompts, shard_update
+from solorl.backends.tree import count_nodes
+from solorl.records import Datum, Loss
+
+batches = st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=6).map(tuple), max_size=8)
+seeded = settings(derandomize=True, deadline=None, database=None)
+
+
+def datum(prompt, sampled, advantage):
+    return Datum(prompt, sampled, (1,) * len(sampled), (0.0,) * len(sampled), (advantage,) * len(sampled))
+
+
+@seeded
+@given(batches, st.integers(1, 10), st.integers(0, 4))
+def test_every_item_goes_to_one_worker_and_comes_back_in_order(sequences, workers, growth):
+    shards = shard(sequences, workers, growth)
+    assert len(shards) == workers
+    assert sum(map(len, shards)) == len(sequences)
+    assert list(gather(scatter(sequences, shards), shards).items()) == list(enumerate(sequences))
+
+
+@seeded
+@given(batches, st.integers(1, 3), st.integers(0, 4))
+def test_no_other_cut_gives_the_busiest_worker_fewer_tokens(sequences, workers, growth):
+    def busiest(parts):
+        return max(count_nodes(part) + growth * len(part) for part in parts)
+
+    ordered = sorted(sequences)
+    cuts = combinations_with_replacement(range(len(ordered) + 1), workers - 1)
+    best = min(busiest([ordered[start:stop] for start, stop in pairwise([0, *cut, None])]) for cut in cuts)
+    assert busiest(scatter(sequences, shard(sequences, workers, growth))) == best
+
+
+def test_a_groups_rollouts_stay_together():
+    prompts = [(group,) * 50 for _ in range(8) for group in range(4)]
+    parts = scatter(prompts, shard(prompts, 2, growth=5))
+    assert [{prompt[0] for prompt in part} for part in parts] == [{0, 1}, {2, 3}]
+
+
+def test_a_single_group_is_spread_over_all_workers():
+    assert [len(part) for part in shard([(1,) * 50] * 8, 4, growth=512)] == [2, 2, 2, 2]
+
+
+def test_fresh_rollouts_are_trained_where_they_were_sampled():
+    datums = [datum((n,) * 3, (7,) * (1 + 30 * (n == 0)), n % 3) for n in range(6)]
+    decoding = Decoding(32, 1.0, ())
+    sampled = shard_prompts([each.prompt_ids for each in datums], decoding, 2)
+    assert shard_update(Update(datums, Loss(), 1.0, 0.1, decoding), 2) == sampled == [[0, 1, 2], [3, 4, 5]]
+
+
+def test_other_updates_are_balanced_over_the_datums_that_count():
+    datums = [datum((n,), (7,), float(n > 3)) for n in range(6)]
+    assert shard_update(Update(datums, Loss(), 1.0, 0.1), 2) == [[4], [5]]
