@@ -1,0 +1,1 @@
+"""One run: its recipe, journal, step loop and evaluation."""

@@ -1,0 +1,154 @@
+"""Greedy evaluation with one row per item, which resumes where it stopped."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from solorl import durable
+from solorl.backends.protocol import Decoding, Request
+from solorl.errors import InputError
+from solorl.records import Reply, Score, derive_seed, fingerprint
+from solorl.tasks.workload import Prompt, question_of
+from solorl.training.session import Session
+from solorl.training.setup import Setup
+
+Rows = list[dict[str, Any]]
+
+
+class Evaluator:
+    def __init__(self, setup: Setup) -> None:
+        self.workload, self.recipe = setup.workload, setup.recipe
+        self.problems = list(self.workload.eval)
+        self.decoding = Decoding(self.recipe.sampling.max_tokens, 0.0, self.workload.stop_ids)
+        items = [(problem.id, problem.reference) for problem in self.problems]
+        self.items_id = fingerprint([items, self.workload.grader_identity()])
+        """Equal where scores can be paired: the same items under the same grader."""
+        # Messages and not ids, so that two models with their own tokenizers can share an evaluator.
+        prompts = [self.workload.messages(problem) for problem in self.problems]
+        task = self.workload.settings
+        parts: list[Any] = [self.items_id, prompts, task.prefill, task.thinking, "greedy", self.decoding.max_tokens]
+        if self.workload.rewards.columns is None:  # a user's reward may grade by any column
+            parts.append([problem.columns for problem in self.problems])
+        self.id = fingerprint(parts)
+        recipe = self.recipe
+        self.sampled_id = fingerprint([self.id, recipe.evaluation.samples, recipe.sampling.temperature, recipe.seed])
+        for column in self.recipe.evaluation.by:
+            if not any(column in problem.columns for problem in self.problems):
+                raise InputError(
+                    f"evaluation.by: the evaluation problems have no column '{column}'. Check its spelling."
+                )
+
+    def stored(self, path: Path, checkpoint_id: str, evaluator_id: str | None = None) -> Rows:
+        """The rows that `path` has so far. Those of another evaluator or checkpoint are refused."""
+        rows = durable.read_rows(path)
+        for number, row in enumerate(rows):
+            item = self.problems[number].id if number < len(self.problems) else None
+            marks = {"evaluator_id": evaluator_id or self.id, "checkpoint_id": checkpoint_id, "item_id": item}
+            for key, wanted in marks.items():
+                if row.get(key) != wanted:
+                    raise InputError(
+                        f"{path}, row {number + 1}: {key} is {row.get(key)}, not {wanted}, so it belongs to another "
+                        "evaluation. Remove the file to evaluate again, or choose another --out."
+                    )
+            if not isinstance(row.get("value"), int | float):
+                raise durable.Damaged(f"{path}, row {number + 1} has no value. Remove the file to evaluate again.")
+        return rows
+
+    def run(self, session: Session, path: Path, checkpoint_id: str, on_progress: Callable[[int, int], None]) -> Rows:
+        rows = self.stored(path, checkpoint_id)
+
+        def describe(prompt: Prompt, reply: Reply, score: Score) -> dict[str, Any]:
+            return {
+                "item_id": prompt.problem.id,
+                "value": score.correct or 0.0,
+                "prediction": score.prediction,
+                "reference": prompt.problem.reference,
+                "evaluator_id": self.id,
+                "checkpoint_id": checkpoint_id,
+                "question": question_of(prompt.problem),
+                "completion": reply.text,
+                "truncated": not reply.finished,
+            }
+
+        return self._fill(session, path, rows, self.decoding, 1, lambda answers: describe(*answers[0]), on_progress)
+
+    def run_sampled(
+        self, session: Session, path: Path, checkpoint_id: str, on_progress: Callable[[int, int], None]
+    ) -> Rows:
+        """For pass@k: each row's `passes` counts the right answers among `evaluation.samples`."""
+        decoding = replace(self.decoding, temperature=self.recipe.sampling.temperature)
+        rows, samples = self.stored(path, checkpoint_id, self.sampled_id), self.recipe.evaluation.samples
+
+        def describe(answers: Sequence[tuple[Prompt, Reply, Score]]) -> dict[str, Any]:
+            values = [score.correct or 0.0 for _, _, score in answers]
+            row = {"item_id": answers[0][0].problem.id, "value": sum(values) / samples, "samples": samples}
+            passes = sum(value >= 1 for value in values)
+            return row | {"passes": passes, "evaluator_id": self.sampled_id, "checkpoint_id": checkpoint_id}
+
+        return self._fill(session, path, rows, decoding, samples, describe, on_progress)
+
+    def _fill(
+        self,
+        session: Session,
+        path: Path,
+        rows: Rows,
+        decoding: Decoding,
+        samples: int,
+        describe: Callable[[Sequence[tuple[Prompt, Reply, Score]]], dict[str, Any]],
+        on_progress: Callable[[int, int], None],
+    ) -> Rows:
+        size = max(1, (256 if decoding.max_tokens <= 128 else 128) // samples)
+        while len(rows) < len(self.problems):
+            on_progress(len(rows), len(self.problems))
+            session.stop.check()
+            # Batches keep their bounds on resuming, since rounding, and so a near tie, depends on the batch.
+            start = len(rows) - len(rows) % size
+            prompts = [self.workload.prompt(problem) for problem in self.problems[start : start + size]]
+            answers = self._answer(session, prompts, decoding, samples)
+            new = [describe(answers[n * samples : (n + 1) * samples]) for n in range(len(rows) - start, len(prompts))]
+            durable.append_rows(path, new)
+            rows += new
+            session.advanced()
+        durable.drop_torn_line(path)
+        return rows
+
+    def _answer(
+        self, session: Session, prompts: list[Prompt], decoding: Decoding, samples: int
+    ) -> list[tuple[Prompt, Reply, Score]]:
+        seed = self.recipe.seed
+        requests = [Request(p.ids, derive_seed(seed, "eval", p.problem.id, n)) for p in prompts for n in range(samples)]
+        sampled = session.call(lambda learner: learner.sample(requests, decoding))
+        each = [prompt for prompt in prompts for _ in range(samples)]
+        replies = [
+            self.workload.reply(p, s.sampled_ids, s.stop_reason == "stop") for p, s in zip(each, sampled, strict=True)
+        ]
+        return list(zip(each, replies, self.workload.rewards.score(replies), strict=True))
+
+    def summarize(self, rows: Rows, sampled: Rows) -> dict[str, Any]:
+        summary: dict[str, Any] = {"accuracy": accuracy(rows), "eval_items": len(rows), "evaluator_id": self.id}
+        if sampled:
+            samples = sampled[0]["samples"]
+            sizes = sorted({samples, *(1 << power for power in range(samples.bit_length()))})
+            summary["pass_at"] = {str(k): pass_at(k, sampled) for k in sizes}
+        for column in self.recipe.evaluation.by:
+            parts = defaultdict(list)
+            for problem, row in zip(self.problems, rows, strict=True):
+                parts[str(problem.columns.get(column))].append(row)
+            breakdown = {
+                value: {"accuracy": accuracy(part), "items": len(part)} for value, part in sorted(parts.items())
+            }
+            summary.setdefault("accuracy_by", {})[column] = breakdown
+        return summary
+
+
+def accuracy(rows: Rows) -> float:
+    return math.fsum(row["value"] for row in rows) / len(rows)
+
+
+def pass_at(k: int, rows: Rows) -> float:
+    """The chance that k of an item's samples, drawn without replacement, hold a right one."""
+    misses = [math.comb(row["samples"] - row["passes"], k) / math.comb(row["samples"], k) for row in rows]
+    return math.fsum(1 - miss for miss in misses) / len(rows)

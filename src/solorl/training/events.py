@@ -1,0 +1,20 @@
+"""What a run tells those who watch it."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+
+@dataclass(frozen=True)
+class Event:
+    """`start` carries the recipe, the path taken and the steps done; `step` a row of metrics; `evaluating` the items
+    done and in all; `evaluated` the step and its accuracy; `end` the status.
+    """
+
+    kind: Literal["start", "step", "evaluating", "evaluated", "end"]
+    folder: Path
+    data: Mapping[str, Any]
+
+
+Watcher = Callable[[Event], None]

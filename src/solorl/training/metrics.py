@@ -1,0 +1,113 @@
+"""A step's row of metrics, the warnings that it calls for, and a run's totals."""
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from solorl.algorithms.losses import clipped
+from solorl.backends.protocol import UpdateResult
+from solorl.backends.tree import count_nodes
+from solorl.records import Rollout
+from solorl.training.journal import Batch
+
+
+def _mean(values: Iterable[float | None]) -> float | None:
+    known = [value for value in values if value is not None]
+    return math.fsum(known) / len(known) if known else None
+
+
+def _finite(value: float | None) -> float | None:
+    return value if value is not None and math.isfinite(value) else None
+
+
+def rollout_metrics(trained: Sequence[Rollout], spent: Sequence[Rollout]) -> dict[str, Any]:
+    """Counts are of all that was `spent`, a curriculum's filtering included. Means are of what is `trained` on."""
+    terms = dict.fromkeys(name for rollout in trained for name in rollout.score.terms)
+    return {
+        "reward_mean": _mean(rollout.score.reward for rollout in trained),
+        "correct_mean": _mean(rollout.score.correct for rollout in trained),
+        **{f"reward/{name}": _mean(rollout.score.terms.get(name) for rollout in trained) for name in terms},
+        "rollouts": len(spent),
+        "trained_rollouts": len(trained),
+        "prompts": len({rollout.group for rollout in spent}),
+        "sampled_tokens": sum(len(rollout.sampled_ids) for rollout in spent),
+        "truncated_share": _mean(rollout.stop_reason == "length" for rollout in trained),
+        "ungraded": sum(rollout.score.reward is None for rollout in spent),
+        "grader_errors": sum(rollout.score.error is not None for rollout in spent),
+        # A sampled token's surprise is an unbiased estimate of its distribution's entropy.
+        "entropy": _mean(-logprob for rollout in trained for logprob in rollout.sampler_logprobs),
+    }
+
+
+def commit_record(batch: Batch, results: Sequence[UpdateResult], seconds: float) -> dict[str, Any]:
+    datums = batch.as_updates()[0].datums
+    active = [datum for datum in datums if any(datum.advantages)]
+    scored = [
+        [(datum, np.array(values)) for datum, values in zip(datums, result.logprobs, strict=True) if values is not None]
+        for result in results
+        if result.finite
+    ]
+    gaps = [abs(values - datum.sampler_logprobs) for first in scored[:1] for datum, values in first]
+    clips = [clipped(batch.loss, *pair) for pairs in scored for pair in pairs]
+    updated_tokens = count_nodes([datum.prompt_ids + datum.sampled_ids[:-1] for datum in active])
+    updates = [
+        {"loss": _finite(r.loss), "gradient_norm": _finite(r.gradient_norm), "finite": r.finite} for r in results
+    ]
+    metrics = {
+        "step": batch.step,
+        **batch.metrics,
+        "loss": updates[0]["loss"],
+        "gradient_norm": updates[0]["gradient_norm"],
+        "lr": batch.lr,
+        "logprob_gap": float(np.concatenate(gaps).mean()) if gaps else None,
+        "clipped_share": float(np.concatenate(clips).mean()) if clips else 0.0,
+        "updated_rollouts": len(active),
+        "nonfinite_updates": sum(not result.finite for result in results),
+        "computed_tokens": batch.metrics["computed_tokens"] + updated_tokens * len(results),
+        "update_seconds": seconds,
+        "seconds": batch.metrics["seconds"] + seconds,
+    }
+    problems = sorted({rollout.problem_id for rollout in (*batch.rollouts, *batch.discarded)})
+    return {"updates": updates, "metrics": metrics, "problem_ids": problems, "lost_rollouts": batch.lost_rollouts}
+
+
+def warnings_for(row: dict[str, Any], needs_ending: bool = True) -> Iterator[str]:
+    if needs_ending and row["truncated_share"] == 1:
+        yield "every rollout was truncated. Unless replies need no ending, raise sampling.max_tokens."
+    if not row["updated_rollouts"]:
+        yield (
+            "every advantage is zero, so nothing was learned. The rewards do not vary: use problems that the model "
+            "solves sometimes, check the reward, or raise sampling.max_tokens or sampling.temperature."
+        )
+    if row["ungraded"]:
+        yield "some rollouts got no reward (None). They are counted as `ungraded`, and are not trained on."
+
+
+@dataclass
+class Totals:
+    """What a run has spent. The first three are the units of a budget."""
+
+    rollouts: int = 0
+    tokens: int = 0
+    seconds: float = 0.0
+    sampled_tokens: int = 0
+    lost_rollouts: int = 0
+    nonfinite_updates: int = 0
+    problems: set[str] = field(default_factory=set)
+
+    def add(self, record: dict[str, Any]) -> None:
+        row = record["metrics"]
+        self.rollouts += row["rollouts"]
+        self.tokens += row["computed_tokens"]
+        self.seconds += row["seconds"]
+        self.sampled_tokens += row["sampled_tokens"]
+        self.nonfinite_updates += row["nonfinite_updates"]
+        self.lost_rollouts += record["lost_rollouts"]
+        self.problems.update(record["problem_ids"])
+
+    def to_json(self) -> dict[str, Any]:
+        counts = {key: value for key, value in vars(self).items() if key not in ("tokens", "problems")}
+        return counts | {"computed_tokens": self.tokens, "distinct_problems": len(self.problems)}

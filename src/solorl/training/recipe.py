@@ -1,0 +1,180 @@
+"""The typed recipe: everything that a run or an experiment is told."""
+
+import re
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from pydantic import BaseModel, Field, ValidationInfo, field_validator, model_validator
+
+from solorl import plugins
+from solorl.algorithms.baselines import BASELINES, BaselineSettings, OwnBaselineSettings
+from solorl.algorithms.curricula import CURRICULA, CurriculumSettings, OwnCurriculumSettings
+from solorl.algorithms.losses import LossSettings
+from solorl.backends.registry import BACKENDS
+from solorl.backends.settings import BackendSettings, OptimizerSettings
+from solorl.models.settings import ModelSettings
+from solorl.settings import Settings
+from solorl.tasks.settings import TaskSettings
+
+TYPED: dict[str, dict[str, Any]] = {"baseline": BASELINES, "curriculum": CURRICULA, "backend": BACKENDS}
+"""The tables whose keys depend on their `type`, with the settings of each built-in type. The first is the default."""
+_OWN: dict[str, Any] = {"baseline": OwnBaselineSettings, "curriculum": OwnCurriculumSettings}
+_SEEDS = 2**63
+_ARM_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.=+-]{0,63}")
+
+
+class SamplingSettings(Settings):
+    max_tokens: int = Field(512, ge=1)
+    """The most tokens in a reply, in training and in evaluation."""
+    temperature: float = Field(1.0, ge=0)
+    """Of the full softmax, in the sampler and the learner alike; 0 takes the argmax."""
+
+
+class EvaluationSettings(Settings):
+    every: int = Field(0, ge=0)
+    """Also evaluate every this many steps, for a learning curve; 0 is only before and after."""
+    samples: int = Field(0, ge=0)
+    """Also sample each item this many times at the end, for pass@k."""
+    by: list[str] = Field(default=[])
+    """Columns by whose values the summary breaks accuracy down."""
+
+
+class BudgetSettings(Settings):
+    unit: Literal["rollouts", "tokens", "seconds"] = "rollouts"
+    """What arms get equally: `rollouts`, computed `tokens`, or `seconds` of training."""
+    amount: float | None = Field(None, gt=0)
+    """Train until this much is spent, in place of `steps`. In `compare`, by default `steps` times `rollouts`."""
+
+    @model_validator(mode="after")
+    def _has_amount(self) -> Self:
+        if self.unit != "rollouts" and self.amount is None:
+            raise ValueError(f"a budget in {self.unit} needs budget.amount")
+        if self.unit != "seconds" and (self.amount or 0) % 1:
+            raise ValueError(f"give a whole number of {self.unit} in budget.amount")
+        return self
+
+
+class ExperimentSettings(Settings):
+    seeds: list[int] | None = Field(None, min_length=1)
+    """Each arm trains once with each; by default only `seed`."""
+    control: str | None = None
+    """The arm that the others are compared with; by default the first."""
+    margin: float = Field(0.01, ge=0)
+    """The largest difference that counts as none."""
+    alpha: float = Field(0.05, gt=0, le=0.5)
+    """The error rate, which all comparisons share."""
+    metric: Literal["accuracy", "area"] = "accuracy"
+    """The final `accuracy`, or the `area` under the learning curve."""
+    method: Literal["auto", "tango", "betting", "hoeffding", "seeds"] = "auto"
+    """The interval: `auto`, `tango`, `betting`, `hoeffding` or `seeds`."""
+    bounds: tuple[float, float] = (0.0, 1.0)
+    """The lowest and the highest score that an item can get."""
+    contrasts: dict[str, dict[str, float]] = Field(default={})
+    """Further comparisons by name, each as weights over arms that sum to 0."""
+    preflight: bool = True
+    """Run the short form of `solorl check` first."""
+
+    @field_validator("seeds")
+    @classmethod
+    def _distinct(cls, seeds: list[int] | None) -> list[int] | None:
+        if seeds and (len(set(seeds)) < len(seeds) or not 0 <= min(seeds) <= max(seeds) < _SEEDS):
+            raise ValueError(f"give distinct whole numbers from 0 to {_SEEDS - 1:,}, not {seeds}")
+        return seeds
+
+
+class Recipe(Settings):
+    """Only `model` and `task` are required. Tables are given as dicts."""
+
+    seed: int = Field(0, ge=0, lt=_SEEDS)
+    """Decides the adapter's start, the order of problems and every sample."""
+    steps: int = Field(40, ge=1)
+    """Steps to train. Raising it extends a finished run."""
+    rollouts: int = Field(64, ge=1)
+    """Rollouts per step."""
+    group_size: int = Field(1, ge=1)
+    """Rollouts per prompt."""
+    checkpoint_every: int = Field(10, ge=1)
+    """Steps between checkpoints. A resumed run replays the updates since the last one."""
+    max_seconds: float | None = Field(None, gt=0)
+    """Wall time after which the command stops at a safe point, with exit status 75."""
+    strict: bool = False
+    """Stop, and do not sample again, if rollouts were lost before they reached the journal."""
+    trackers: list[Literal["tensorboard", "wandb"]] = Field(default=[])
+    """Where metrics go besides `metrics.jsonl`: `tensorboard`, `wandb`."""
+
+    model: ModelSettings
+    task: TaskSettings
+    sampling: SamplingSettings = Field(default_factory=SamplingSettings)
+    baseline: BaselineSettings = Field(default={}, validate_default=True)
+    curriculum: CurriculumSettings = Field(default={}, validate_default=True)
+    loss: LossSettings = Field(default_factory=LossSettings)
+    optimizer: OptimizerSettings = Field(default_factory=OptimizerSettings)
+    backend: BackendSettings = Field(default={}, validate_default=True)
+    evaluation: EvaluationSettings = Field(default_factory=EvaluationSettings)
+    budget: BudgetSettings = Field(default_factory=BudgetSettings)
+    experiment: ExperimentSettings = Field(default_factory=ExperimentSettings)
+    arms: dict[str, dict[str, Any]] = Field(default={})
+    """For `compare`: a table `[arms.NAME]` for each arm, with the keys that it overrides."""
+
+    @field_validator(*TYPED, mode="before")
+    @classmethod
+    def _of_its_type(cls, table: Any, info: ValidationInfo) -> Any:
+        assert info.field_name
+        return settings_class(info.field_name, table).model_validate(table) if isinstance(table, dict) else table
+
+    @field_validator("arms")
+    @classmethod
+    def _can_name_folders(cls, arms: dict[str, Any]) -> dict[str, Any]:
+        for name in arms:
+            if not _ARM_NAME.fullmatch(name) or name.lower().endswith((".", ".json", ".html", ".partial")):
+                raise ValueError(f"'{name}' cannot name an arm's folder. Use letters, digits, - and _")
+        if len({name.lower() for name in arms}) < len(arms):
+            raise ValueError("two names differ only in letter case, and would share a folder. Rename one")
+        return arms
+
+    @model_validator(mode="after")
+    def _can_learn(self) -> Self:
+        if self.rollouts % self.group_size:
+            raise ValueError(f"rollouts = {self.rollouts} is no multiple of group_size = {self.group_size}. Change one")
+        if self.group_size == 1 and self.baseline.type == "group":
+            raise ValueError(
+                'baseline.type = "group" at group_size = 1 makes every advantage zero. '
+                'Set group_size = 8, or baseline.type = "kernel"'
+            )
+        if self.group_size == 1 and self.curriculum.drop_uniform_groups:
+            raise ValueError("curriculum.drop_uniform_groups at group_size = 1 drops everything. Raise group_size")
+        if self.rollouts == 1 and self.baseline.type in ("batch_mean", "tfidf"):
+            raise ValueError(f"the {self.baseline.type} baseline needs other rollouts in the step. Raise rollouts")
+        return self
+
+    def to_json(self) -> dict[str, Any]:
+        """Every key with its value. Python objects are given by name."""
+        return _plain(self.model_copy(update={"task": self.task.resolved()}))
+
+
+def settings_class(table_name: str, table: dict[str, Any]) -> Any:
+    built_in = TYPED[table_name]
+    kind = table.get("type", next(iter(built_in)))
+    if isinstance(kind, int | float | list | dict | None):
+        raise ValueError(f"type is {kind!r:.60}. Choose {', '.join(built_in)}, or your own as file.py:Name")
+    if isinstance(kind, str):
+        plugins.check_type(kind, built_in)
+        if kind in built_in:
+            return built_in[kind]
+    if table_name in _OWN:
+        return _OWN[table_name]
+    own = plugins.load(kind) if isinstance(kind, str) else kind
+    if not (isinstance(own, type) and issubclass(own, BackendSettings)):
+        raise ValueError(f"{kind} must extend solorl.backends.settings.BackendSettings")
+    return own
+
+
+def _plain(value: Any, key: str = "") -> Any:
+    if isinstance(value, BaseModel | dict):
+        return {str(name): _plain(item, name) for name, item in dict(value).items()}
+    if isinstance(value, list | tuple):
+        in_memory = key in ("train", "eval") and not all(isinstance(item, str | Path) for item in value)
+        return f"<{len(value)} rows>" if in_memory else [_plain(item) for item in value]
+    if isinstance(value, Path):
+        return str(value)
+    return value if isinstance(value, bool | int | float | str | None) else f"<{plugins.name_of(value)}>"

@@ -1,0 +1,185 @@
+"""A whole run in its folder: claim it, catch up, train, evaluate and export."""
+
+import logging
+import threading
+from contextlib import nullcontext
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from solorl import durable, plugins
+from solorl.errors import InputError, RunError, Stopped
+from solorl.training import folder as folders
+from solorl.training.evaluation import Rows, accuracy
+from solorl.training.events import Event, Watcher
+from solorl.training.loop import Loop
+from solorl.training.manifest import new_manifest
+from solorl.training.metrics import warnings_for
+from solorl.training.rewinding import accept_mending, reopen
+from solorl.training.session import RunSession, closing
+from solorl.training.setup import Setup
+from solorl.training.standing import Standing, evaluation_path, sampled_path
+from solorl.training.stopping import Stop
+
+logger = logging.getLogger(__name__)
+
+_MOST_NONFINITE_STEPS = 5
+
+
+@dataclass(frozen=True)
+class Context:
+    """What the runs of one command share."""
+
+    stop: Stop = field(default_factory=Stop)
+    watch: Watcher = lambda event: None
+    untrained: dict[tuple[str, str], Rows] = field(default_factory=dict)
+    """Evaluations of untrained models by evaluator and checkpoint, which an experiment needs only once."""
+    evaluating_untrained: threading.Lock = field(default_factory=threading.Lock)
+    """Runs that go side by side wait for the first one's evaluation."""
+
+
+def train_run(setup: Setup, folder: Path, context: Context, start: Path | None = None) -> dict[str, Any]:
+    """Start or resume the run in `folder`, and return its summary. `start` holds saved weights to begin from."""
+    stored = folders.inspect(folder, "run")
+    # Without the lock, so that a finished run is left as it is, and can be read-only.
+    if stored and (folder / "summary.json").exists() and (summary := Standing(setup, folder, stored).summary()):
+        logger.info("%s is complete.", folder)
+        return summary
+    with plugins.pinned(), folders.claim(folder, "run") as stored:
+        return Run(Standing(setup, folder, stored), context, start).complete()
+
+
+class Run:
+    def __init__(self, standing: Standing, context: Context, start: Path | None) -> None:
+        self.standing, self.context = standing, context
+        self.setup, self.recipe, self.folder = standing.setup, standing.setup.recipe, standing.folder
+        self.journal, self.manifest, self.evaluator = standing.journal, standing.manifest, standing.evaluator
+        self.session = RunSession(
+            self.recipe.backend, self.setup.blueprint, context.stop, self.journal, start, self._restored
+        )
+        self._warned: set[str] = set()
+        self._nonfinite_steps = 0
+
+    def complete(self) -> dict[str, Any]:
+        self.standing.check_curve()
+        accept_mending(self.standing)
+        with (
+            closing(self.session, lambda status: self._tell("end", status=status)),
+            folders.recording_failure(self.folder, self._where),
+        ):
+            self._begin()
+            self._train()
+            return self._finish()
+
+    def _begin(self) -> None:
+        standing, backend = self.standing, self._open_backend()
+        reopen(standing)
+        self.manifest.data = self.manifest.data or new_manifest("run", self.setup, backend)
+        self.manifest.follow(self.setup, backend, self.journal.committed)
+        (self.folder / folders.FAILURE).unlink(missing_ok=True)
+        durable.write_if_changed(self.folder / "metrics.jsonl", bytes(standing.metrics))
+        standing.metrics.clear()
+        state = {"step": self.journal.committed, **standing.totals.to_json()}
+        self._tell("start", recipe=self.recipe.to_json(), backend=backend, **state)
+
+    def _open_backend(self) -> dict[str, Any]:
+        """Bad input leaves no folder behind. Any other failure gets a manifest for its record to stand beside."""
+        try:
+            return self.session.call(lambda learner: learner.describe())
+        except Exception as error:
+            if not self.manifest.data and not isinstance(error, InputError | Stopped):
+                self.manifest.data = new_manifest("run", self.setup, {})
+                self.manifest.write()
+            raise
+
+    def _train(self) -> None:
+        loop = Loop(self.setup, self.journal, self.session)
+        self._keep_up()
+        while not self.standing.spent():
+            self._stop_if_asked()
+            record = loop.step(self.journal.committed + 1)
+            self.standing.totals.add(record)
+            durable.append_rows(self.folder / "metrics.jsonl", [record["metrics"]])
+            self._report(record["metrics"])
+            self._keep_up()
+
+    def _stop_if_asked(self) -> None:
+        try:
+            self.context.stop.check()
+        except Stopped:
+            self.session.checkpoint()
+            raise
+
+    def _keep_up(self) -> None:
+        """Checkpoint and evaluate the current weights, where that is due and not yet done."""
+        step, spent = self.journal.committed, self.standing.spent()
+        if (step % self.recipe.checkpoint_every == 0 or spent) and (step or not self.recipe.backend.seeded):
+            self.session.checkpoint()
+        # Once the next step is under way, this one's evaluation is over.
+        if self.standing.on_curve(step) and not spent and not self.journal.begun(step + 1):
+            self._evaluate()
+
+    def _evaluate(self) -> Rows:
+        step, key = self.journal.committed, (self.evaluator.id, self.standing.checkpoint_id())
+        path = evaluation_path(self.folder, step)
+        with self.context.evaluating_untrained if step == 0 else nullcontext():
+            if key in self.context.untrained and not path.exists():
+                durable.write_bytes(path, durable.encode_rows(self.context.untrained[key]))
+            rows = self.evaluator.run(self.session, path, key[1], self._evaluating)
+            if step == 0:
+                self.context.untrained[key] = rows
+        self._tell("evaluated", step=step, accuracy=accuracy(rows), items=len(rows))
+        return rows
+
+    def _finish(self) -> dict[str, Any]:
+        step, rows, sampled = self.journal.committed, self._evaluate(), []
+        if self.recipe.evaluation.samples:
+            path = sampled_path(self.folder, step)
+            sampled = self.evaluator.run_sampled(self.session, path, self.standing.checkpoint_id(), self._evaluating)
+        with durable.write_folder(self.folder / "final") as final:
+            self.session.call(lambda learner: learner.export(final))
+            self.setup.workload.chat.tokenizer.save_pretrained(final)
+        durable.write_if_changed(self.folder / "eval.jsonl", durable.encode_rows(rows))
+        before = durable.read_rows(evaluation_path(self.folder, 0))
+        summary = {
+            "steps": step,
+            **self.standing.totals.to_json(),
+            "accuracy_before": accuracy(before) if before else None,
+            **self.evaluator.summarize(rows, sampled),
+            "skipped_rows": self.setup.workload.skipped,
+            "path": self.manifest.data["backend"].get("path"),
+        }
+        durable.write_json(self.folder / "summary.json", summary)
+        return summary
+
+    def _report(self, row: dict[str, Any]) -> None:
+        self._tell("step", **row)
+        for warning in warnings_for(row, self.setup.workload.needs_ending or self.recipe.loss.mask_truncated):
+            if warning not in self._warned:
+                self._warned.add(warning)
+                logger.warning("Step %d: %s", row["step"], warning)
+        self._nonfinite_steps = self._nonfinite_steps + 1 if row["nonfinite_updates"] else 0
+        advice = "The last good weights are kept. Check the reward's scale, or lower optimizer.lr."
+        if self._nonfinite_steps >= _MOST_NONFINITE_STEPS:
+            raise RunError(f"The loss or gradient was not finite in {self._nonfinite_steps} steps in a row. {advice}")
+        if self._nonfinite_steps:
+            logger.warning(
+                "Step %d: the loss or gradient is not finite, so there is no update. %s", row["step"], advice
+            )
+
+    def _restored(self, restore: dict[str, Any]) -> None:
+        if self.manifest.data:
+            self.manifest.record("restores", **restore | {"cause": folders.without_secrets(restore["cause"])})
+
+    def _where(self) -> dict[str, Any]:
+        step = self.journal.committed
+        row = self.journal.commitment(step)["metrics"] if step else {}
+        return {"steps_done": step, "last_step": {key: row[key] for key in row if key.endswith("seconds")}}
+
+    def _evaluating(self, done: int, items: int) -> None:
+        if self.journal.committed:
+            self._stop_if_asked()
+        self._tell("evaluating", done=done, items=items)
+
+    def _tell(self, kind: Any, /, **data: Any) -> None:
+        self.context.watch(Event(kind, self.folder, data))

@@ -1,0 +1,214 @@
+"""A learner that is always at the journal's last commit, whatever has happened to the backend."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, wait
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
+from pathlib import Path
+from typing import Any, TypeVar
+
+from tenacity import RetryCallState, Retrying, retry_if_exception_type, stop_after_attempt
+
+from solorl import durable
+from solorl.backends.protocol import Learner, Status, UpdateResult
+from solorl.backends.settings import BackendSettings, Blueprint
+from solorl.errors import BackendBusy, BackendError, ModelLost, RunError, Stopped
+from solorl.training.checkpoints import Checkpoints, is_sound
+from solorl.training.journal import Batch, Journal
+from solorl.training.stopping import Stop
+
+logger = logging.getLogger(__name__)
+T = TypeVar("T")
+
+MOST_LOSSES_A_STEP = 3
+# Gaps between a replayed loss and its record, as a share of the batch's total advantage.
+_ROUNDING_GAP, _WRONG_WEIGHTS_GAP = 1e-4, 2e-2
+# A backend that has failed may well hang, and after a second Ctrl-C nobody wants to wait for it.
+_CLOSING_SECONDS, _HURRIED_SECONDS = 30.0, 2.0
+
+
+class Session:
+    """Opens its learner on first use, waits out a busy backend, and opens another when the model is lost."""
+
+    def __init__(self, backend: BackendSettings, blueprint: Blueprint, stop: Stop) -> None:
+        self.backend, self.blueprint, self.stop = backend, blueprint, stop
+        self._learner: Learner | None = None
+        self._losses = 0
+        self._cause = "resumed"
+
+    def call(
+        self, work: Callable[[Learner], T], each_try: Callable[[], AbstractContextManager[Any]] = nullcontext
+    ) -> T:
+        """Run one call on the learner. It is sent again only after a refusal, or on a restored model.
+
+        `each_try` surrounds every try in the caller's thread, whereas `work` may outlive its deadline in another.
+        """
+        return self._recovering(lambda learner: self._patiently(lambda: work(learner), each_try))
+
+    def advanced(self) -> None:
+        """A step or a batch of an evaluation is done, so the count of lost models starts again."""
+        self._losses = 0
+
+    def _recovering(self, work: Callable[[Learner], T]) -> T:
+        while True:
+            try:
+                if self._learner is None:
+                    self._learner = self._patiently(lambda: self.backend.open(self.blueprint))
+                    self._restore(self._learner)
+                return work(self._learner)
+            except ModelLost as error:
+                # An update may have been applied before the connection dropped, so a retry could apply it twice.
+                self.close("errored")
+                self._losses, self._cause = self._losses + 1, f"model lost: {error}"
+                if self._losses > MOST_LOSSES_A_STEP:
+                    raise BackendError(
+                        f"The model was lost {self._losses} times in one step, last by: {error} "
+                        "Run the same command again when the backend is well."
+                    ) from error
+                logger.warning("The model was lost (%s). Restoring it.", error)
+
+    def _restore(self, learner: Learner) -> None:
+        """Bring a newly opened learner to where the work stands."""
+
+    def _patiently(self, call: Callable[[], T], each_try: Callable[[], AbstractContextManager[Any]] = nullcontext) -> T:
+        waits = [*self.backend.busy_waits, 0.0]
+
+        def attempt() -> T:
+            with each_try():
+                return self._in_time(call, self.backend.deadline_seconds)
+
+        def announce(state: RetryCallState) -> None:
+            assert state.outcome
+            logger.warning("The backend is busy (%s). Waiting %g s.", state.outcome.exception(), state.upcoming_sleep)
+
+        retrying = Retrying(
+            retry=retry_if_exception_type(BackendBusy),
+            wait=lambda state: waits[state.attempt_number - 1],
+            stop=stop_after_attempt(len(waits)),
+            sleep=self.stop.sleep,
+            before_sleep=announce,
+            reraise=True,
+        )
+        try:
+            return retrying(attempt)
+        except BackendBusy as error:
+            advice = "Run the same command again later, or lengthen backend.busy_waits."
+            raise BackendError(f"The backend was still busy after {len(waits)} tries: {error} {advice}") from error
+
+    def _in_time(self, call: Callable[[], T], seconds: float) -> T:
+        if not self.backend.remote:
+            return call()
+        future: Future[T] = Future()
+
+        def run() -> None:
+            try:
+                future.set_result(call())
+            except BaseException as error:
+                future.set_exception(error)
+
+        # A daemon, unlike a pool's thread, does not keep the process alive behind a call that hangs.
+        threading.Thread(target=run, daemon=True).start()
+        if not wait([future], seconds).done:
+            raise ModelLost(f"no answer within {seconds:g} s. The limit is backend.deadline_seconds.")
+        return future.result()
+
+    def close(self, status: Status, seconds: float = _CLOSING_SECONDS) -> None:
+        learner, self._learner = self._learner, None
+        if learner is not None:
+            try:
+                self._in_time(lambda: learner.close(status), min(seconds, self.backend.deadline_seconds))
+            except Exception as error:  # it must not hide the reason for closing
+                logger.warning("The backend's session did not close cleanly: %s", error)
+
+
+@contextmanager
+def closing(session: Session, then: Callable[[Status], None] = lambda status: None) -> Iterator[Session]:
+    """Close the session with its true status, however the block ends."""
+    status: Status = "errored"
+    try:
+        yield session
+        status = "success"
+    except Stopped:
+        status = "interrupted"
+        raise
+    except KeyboardInterrupt:
+        status = "interrupted"
+        session.close(status, _HURRIED_SECONDS)
+        raise
+    finally:
+        session.close(status)
+        then(status)
+
+
+class RunSession(Session):
+    """The session of a run: it starts from the newest sound checkpoint, and replays the journal's later updates."""
+
+    def __init__(
+        self,
+        backend: BackendSettings,
+        blueprint: Blueprint,
+        stop: Stop,
+        journal: Journal,
+        start: Path | None,
+        on_restore: Callable[[dict[str, Any]], None],
+    ) -> None:
+        super().__init__(backend, blueprint, stop)
+        self.journal, self.start, self.on_restore = journal, start, on_restore
+        self.checkpoints = Checkpoints(journal.folder.parent)
+        self._saved: int | None = None
+
+    def update(self, batch: Batch) -> list[UpdateResult]:
+        results = self._recovering(lambda learner: self._apply(learner, batch))
+        self.advanced()
+        return results
+
+    def checkpoint(self) -> None:
+        """Save the state at the last commit, unless it is saved."""
+
+        def save(learner: Learner) -> None:
+            if self._saved == self.journal.committed:
+                self.checkpoints.prune()
+            else:
+                self.checkpoints.save(self.journal.committed, lambda path: self._patiently(lambda: learner.save(path)))
+                self._saved = self.journal.committed
+
+        self._recovering(save)
+
+    def _apply(self, learner: Learner, batch: Batch) -> list[UpdateResult]:
+        return [self._patiently(partial(learner.update, update)) for update in batch.as_updates()]
+
+    def _restore(self, learner: Learner) -> None:
+        started, committed = time.monotonic(), self.journal.committed
+        self._saved = next(self.checkpoints.sound(), None)
+        source = self.start if self._saved is None else self.checkpoints.path(self._saved)
+        if source and (source != self.start or is_sound(source)):
+            self._patiently(lambda: learner.load(source))
+        elif committed and not self.backend.seeded:
+            raise durable.Damaged(f"{self.checkpoints.folder} holds no sound checkpoint. Restore one from a copy.")
+        replayed = range((self._saved or 0) + 1, committed + 1)
+        if replayed:
+            logger.info("Replaying steps %d to %d from the journal.", replayed[0], replayed[-1])
+        gap = max((self._replay(learner, step) for step in replayed), default=0.0)
+        if gap > _ROUNDING_GAP:
+            logger.warning("Replayed losses differ from the journal's by up to %.2g: other hardware or settings?", gap)
+        restore = {"step": committed, "cause": self._cause, "checkpoint": self._saved, "replayed": len(replayed)}
+        self.on_restore(restore | {"largest_loss_gap": gap, "seconds": time.monotonic() - started})
+
+    def _replay(self, learner: Learner, step: int) -> float:
+        self.stop.check()
+        batch, gaps = self.journal.batch(step), [0.0]
+        size = sum(abs(value) for row in batch.advantages for value in row) or 1.0
+        for update, record in zip(batch.as_updates(), self.journal.commitment(step)["updates"], strict=True):
+            if not record["finite"]:
+                continue  # it never reached the weights, whatever it would give now
+            result = self._patiently(partial(learner.update, update))
+            gaps.append(abs(result.loss - record["loss"]) / max(size, abs(record["loss"])))
+            if not result.finite or gaps[-1] > _WRONG_WEIGHTS_GAP:
+                raise RunError(
+                    f"Replaying step {step} gave the loss {result.loss:.6g}, but the journal has {record['loss']:.6g}: "
+                    "these are not the run's weights. Resume with the libraries and device in its manifest.json."
+                )
+        return max(gaps)

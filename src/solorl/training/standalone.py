@@ -1,0 +1,63 @@
+"""Evaluating a model or an adapter outside a run."""
+
+from pathlib import Path
+from typing import Any
+
+from solorl import durable
+from solorl.errors import InputError
+from solorl.models import pretrained
+from solorl.records import fingerprint
+from solorl.training import folder as folders
+from solorl.training.evaluation import Evaluator
+from solorl.training.events import Event
+from solorl.training.manifest import new_manifest, refuse_changes
+from solorl.training.recipe import Recipe
+from solorl.training.run import Context
+from solorl.training.session import Session, closing
+from solorl.training.setup import Setup, changes
+
+
+def evaluate_weights(recipe: Recipe, folder: Path, weights: str | None, context: Context) -> dict[str, Any]:
+    """Write `eval.jsonl` and `summary.json` for the recipe's model, or for `weights` in its place."""
+    if weights is not None and "://" not in weights:
+        weights = str(_weights_folder(Path(weights).expanduser().resolve()))
+    setup = Setup(recipe, weights=weights)
+    evaluator, checkpoint_id = Evaluator(setup), setup.start_id
+    if weights:
+        checkpoint_id = fingerprint(
+            [checkpoint_id, weights if "://" in weights else pretrained.weights_digest(weights)]
+        )
+    identity = {
+        "the evaluator": evaluator.id,
+        "the weights": checkpoint_id,
+        "evaluation.samples": recipe.evaluation.samples,
+    }
+    if recipe.evaluation.samples:
+        identity |= {"sampling.temperature": recipe.sampling.temperature, "seed": recipe.seed}
+
+    def on_progress(done: int, items: int) -> None:
+        context.watch(Event("evaluating", folder, {"done": done, "items": items}))
+
+    session, greedy = Session(recipe.backend, setup.blueprint, context.stop), folder / "eval.jsonl"
+    with folders.claim(folder, "evaluation") as stored, closing(session):
+        if stored and greedy.exists():
+            refuse_changes(folder, changes(stored["identity_parts"], identity))
+        else:
+            durable.remove_file(folder / "summary.json")
+            manifest = new_manifest("evaluation", setup, session.call(lambda learner: learner.describe()))
+            manifest |= {"identity": fingerprint(identity), "identity_parts": identity, "weights": weights}
+            durable.write_json(folder / "manifest.json", manifest)
+        with folders.recording_failure(folder, dict):
+            rows, sampled = evaluator.run(session, greedy, checkpoint_id, on_progress), []
+            if recipe.evaluation.samples:
+                sampled = evaluator.run_sampled(session, folder / "eval-sampled.jsonl", checkpoint_id, on_progress)
+            summary = evaluator.summarize(rows, sampled)
+            durable.write_json(folder / "summary.json", summary)
+    return summary
+
+
+def _weights_folder(given: Path) -> Path:
+    folder = given / "final" if (given / "final").is_dir() else given
+    if not folder.is_dir() or not any(folder.glob("*.json")) or (folder / "manifest.json").exists():
+        raise InputError(f"--weights: {given} holds no model or adapter. Give a finished run, or its final/ folder.")
+    return folder
