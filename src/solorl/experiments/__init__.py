@@ -1,0 +1,1 @@
+"""Arms and seeds at equal budget, the checks before them, and the verdict after."""

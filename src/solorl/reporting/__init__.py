@@ -1,0 +1,1 @@
+"""Progress, reports and trackers. They read runs and never change them."""

@@ -1,0 +1,176 @@
+"""What a run's or an experiment's files say, whether it is finished, under way or failed."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import accumulate
+from pathlib import Path
+from typing import Any, TypeVar
+
+from solorl import durable
+from solorl.errors import InputError
+from solorl.reporting.formats import are_fractions
+from solorl.training.budgets import SPENT
+from solorl.training.folder import FAILURE, read_manifest
+
+T = TypeVar("T")
+Rows = list[dict[str, Any]]
+
+_MOST_EVALUATIONS = 100
+
+
+@dataclass(frozen=True)
+class RunFiles:
+    folder: Path
+    arm: str
+    seed: int
+    manifest: dict[str, Any] = field(default_factory=dict)
+    """Empty for a planned run that has not started."""
+    metrics: dict[str, list[Any]] = field(default_factory=dict)
+    """By column, with a value or None for each step."""
+    accuracies: dict[int, float] = field(default_factory=dict)
+    """By step, for the evaluations that are complete."""
+    summary: dict[str, Any] = field(default_factory=dict)
+    """Empty unless the run is finished."""
+    final_rows: Rows = field(default_factory=list)
+    failure: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def name(self) -> str:
+        return f"{self.arm}, seed {self.seed}"
+
+    @property
+    def steps(self) -> int:
+        return len(self.metrics.get("step", ()))
+
+    @property
+    def status(self) -> str:
+        if self.summary:
+            return "finished"
+        if self.failure:
+            return "failed"
+        return "not finished" if self.manifest else "not started"
+
+    def spent(self, key: str) -> list[float]:
+        """The total of a metric after each step, from step 0."""
+        return [0, *accumulate(value or 0 for value in self.metrics.get(key, ()))]
+
+
+@dataclass(frozen=True)
+class Study:
+    """All that one report is about. A single run is a study of one arm."""
+
+    kind: str
+    recipe: dict[str, Any]
+    arms: dict[str, list[RunFiles]]
+    plan: dict[str, Any] = field(default_factory=dict)
+    preflight: dict[str, Any] = field(default_factory=dict)
+    verdict: dict[str, Any] = field(default_factory=dict)
+    """Empty unless the runs' files bear it out."""
+    failure: dict[str, Any] = field(default_factory=dict)
+    """An experiment's own, as in its preflight."""
+
+    @cached_property
+    def fractions(self) -> bool:
+        return are_fractions(
+            value for run in self.runs for value in (*run.accuracies.values(), run.summary.get("accuracy"))
+        )
+
+    @property
+    def runs(self) -> list[RunFiles]:
+        return [run for runs in self.arms.values() for run in runs]
+
+    def index(self, arm: str) -> int:
+        return list(self.arms).index(arm)
+
+
+def read_study(folder: Path) -> Study:
+    manifest = read_manifest(folder)
+    if manifest is None:
+        found = "holds no run or experiment" if folder.is_dir() else "is no folder"
+        raise InputError(f"{folder} {found}. Give the --out of a `solorl train`, `compare` or `eval`.")
+    recipe = manifest["recipe"]
+    if manifest["kind"] != "experiment":
+        run = _read_run(folder, "run", recipe["seed"])
+        return Study(manifest["kind"], recipe, {run.arm: [run]})
+    terms = manifest["terms"]
+    arms = {
+        arm: [_read_planned(folder, arm, seed, terms["budget"]) for seed in terms["seeds"]] for arm in terms["arms"]
+    }
+    preflight, verdict = durable.read_derived(folder / "preflight.json"), durable.read_derived(folder / "verdict.json")
+    preflight = preflight if preflight.get("arms") == terms["arms"] else {}
+    supported = verdict.get("plan_hash") == manifest["hash"] and _bears_out(arms, verdict)
+    failure = durable.read_derived(folder / FAILURE)
+    return Study("experiment", recipe, arms, manifest, preflight, verdict if supported else {}, failure)
+
+
+def _read_planned(experiment: Path, arm: str, seed: int, budget: dict[str, Any]) -> RunFiles:
+    """A damaged run is shown as a failed one, so that the others can still be seen."""
+    folder = experiment / arm / f"seed-{seed}"
+    try:
+        return _read_run(folder, arm, seed, budget)
+    except durable.Damaged as error:
+        return RunFiles(folder, arm, seed, failure={"error": type(error).__name__, "message": str(error)})
+
+
+def _read_run(folder: Path, arm: str, seed: int, budget: dict[str, Any] | None = None) -> RunFiles:
+    manifest, summary = read_manifest(folder) or {}, durable.read_derived(folder / "summary.json")
+    final_rows = durable.read_rows(folder / "eval.jsonl")
+    short = summary and budget and summary[SPENT[budget["unit"]]] < budget["amount"]
+    if short or len(final_rows) != summary.get("eval_items"):
+        summary, final_rows = {}, []
+    rows = durable.read_rows(folder / "metrics.jsonl")
+    metrics = {key: [row.get(key) for row in rows] for key in dict.fromkeys(key for row in rows for key in row)}
+    accuracies = read_accuracies(folder, manifest, len(rows), _MOST_EVALUATIONS)
+    failure = durable.read_derived(folder / FAILURE)
+    return RunFiles(folder, arm, seed, manifest, metrics, accuracies, summary, final_rows, failure)
+
+
+def read_accuracies(folder: Path, manifest: dict[str, Any], steps: int, most: int | None = None) -> dict[int, float]:
+    """Accuracy by step, up to `steps`. An evaluation that was cut short is left out."""
+    files = {int(file.stem): file for file in (folder / "evaluations").glob("*.jsonl") if file.stem.isdecimal()}
+    evaluated = sorted(step for step in files if step <= steps)
+    accuracies = {}
+    for step in spread(evaluated, most or len(evaluated)) if manifest else ():
+        rows = durable.read_rows(files[step])
+        if manifest["identity_parts"]["task.eval"].startswith(f"{len(rows)} problems"):
+            accuracies[step] = mean([row["value"] for row in rows])
+    return accuracies
+
+
+def read_rollouts(folder: Path, step: int) -> Rows:
+    """A step's rollouts, each with its `advantages`; none if the run was copied without its journal."""
+    try:
+        # As plain JSON: `Journal` would load NumPy and pydantic, which take longer than the whole report.
+        batch = durable.read_sealed(folder / "journal" / f"{step:06d}.prepare")
+    except FileNotFoundError:
+        return []
+    return [row | {"advantages": values} for row, values in zip(batch["rollouts"], batch["advantages"], strict=True)]
+
+
+def _bears_out(arms: dict[str, list[RunFiles]], verdict: dict[str, Any]) -> bool:
+    """Whether every run is finished, and still the one that the verdict was drawn from."""
+    for arm, runs in arms.items():
+        if not all(run.summary for run in runs):
+            return False
+        if any(values != [run.summary[key] for run in runs] for key, values in verdict["arms"][arm].items()):
+            return False
+        if any(abs(mean([row["value"] for row in run.final_rows]) - run.summary["accuracy"]) > 1e-9 for run in runs):
+            return False
+    means = {arm: mean([run.summary["accuracy"] for run in runs]) for arm, runs in arms.items()}
+    return verdict["metric"] != "accuracy" or all(
+        abs(sum(means[arm] * weight for arm, weight in each["weights"].items()) - each["difference"]) < 1e-6
+        for each in verdict["comparisons"]
+    )
+
+
+def mean(values: Sequence[float]) -> float:
+    return math.fsum(values) / len(values)
+
+
+def spread(values: Sequence[T], most: int) -> list[T]:
+    """At most `most` (two or more) evenly spaced values, with the first and the last."""
+    if len(values) <= most:
+        return list(values)
+    return [values[round(index * (len(values) - 1) / (most - 1))] for index in range(most)]

@@ -1,0 +1,125 @@
+"""The report's tables, as text."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from solorl.reporting.formats import amount, score
+from solorl.reporting.reading import RunFiles, Study, mean
+from solorl.reporting.recipe_text import dotted
+
+_MOST_ROWS = 200
+_COSTS = ("rollouts", "computed_tokens", "seconds", "distinct_problems")
+
+
+@dataclass(frozen=True)
+class Table:
+    header: list[str]
+    rows: list[list[str]]
+
+    @property
+    def shown(self) -> list[list[str]]:
+        return [[cell if len(cell) <= 1000 else cell[:1000] + "…" for cell in row] for row in self.rows[:_MOST_ROWS]]
+
+
+def _mean_score(study: Study, values: list[float | None]) -> str:
+    known = [value for value in values if value is not None]
+    return score(mean(known), study.fractions) if known else "\N{EN DASH}"
+
+
+def results(study: Study) -> Table:
+    """A row for each arm, of means over its seeds."""
+    rows = []
+    for arm, runs in study.arms.items():
+        summaries = [run.summary for run in runs]
+        scores = [
+            _mean_score(study, [summary[key] for summary in summaries]) for key in ("accuracy_before", "accuracy")
+        ]
+        seeds = ["  ".join(score(summary["accuracy"], study.fractions) for summary in summaries)] * (len(runs) > 1)
+        rows.append([arm, *scores, *seeds, *(amount(mean([each[key] for each in summaries])) for key in _COSTS)])
+    by_seed = ["By seed"] * (len(study.runs) > len(study.arms))
+    return Table(["Arm", "Before", "After", *by_seed, "Rollouts", "Computed tokens", "Seconds", "Problems seen"], rows)
+
+
+def progress(study: Study) -> Table:
+    rows = []
+    for run in study.runs:
+        step = max(run.accuracies, default=None)
+        latest = "\N{EN DASH}" if step is None else f"{score(run.accuracies[step], study.fractions)} at step {step:,}"
+        spent = [amount(run.spent(key)[-1]) for key in ("rollouts", "seconds")]
+        rows.append([run.arm, str(run.seed), run.status, f"{run.steps:,}", *spent, latest])
+    return Table(["Arm", "Seed", "Status", "Steps", "Rollouts", "Seconds", "Latest accuracy"], rows)
+
+
+def breakdowns(study: Study) -> Iterator[Table]:
+    """pass@k and accuracy by column, as means over each arm's finished runs."""
+    arms = {arm: [run.summary for run in runs if run.summary] for arm, runs in study.arms.items()}
+    every = [summary for summaries in arms.values() for summary in summaries]
+    names = list(arms) if study.plan else ["Accuracy"]
+
+    def row(*path: str) -> list[str]:
+        return [_mean_score(study, [_at(summary, path) for summary in summaries]) for summaries in arms.values()]
+
+    if sizes := sorted({k for summary in every for k in summary.get("pass_at", {})}, key=int):
+        yield Table(["Sampled", *names], [[f"pass@{k}", *row("pass_at", k)] for k in sizes])
+    columns = {column: parts for summary in every for column, parts in summary.get("accuracy_by", {}).items()}
+    for column, parts in columns.items():
+        rows = [
+            [key, f"{part['items']:,}", *row("accuracy_by", column, key, "accuracy")] for key, part in parts.items()
+        ]
+        yield Table([column, "Items", *names], rows)
+
+
+def _at(table: Any, path: tuple[str, ...]) -> Any:
+    for key in path:
+        table = (table or {}).get(key)
+    return table
+
+
+def checks(study: Study) -> dict[tuple[str, str], dict[str, Any]]:
+    """Preflight's checks by name and threshold, and then by arm."""
+    grid: dict[tuple[str, str], dict[str, Any]] = {}
+    for check in study.preflight.get("checks", ()):
+        grid.setdefault((check["name"], check["threshold"]), {})[check["arm"]] = check
+    return grid
+
+
+def recoveries(study: Study) -> Table:
+    rows = [[run.name, f"{step:,}", text] for run in study.runs for step, text in sorted(_history(run))]
+    return Table(["Run", "Step", "What happened"], rows)
+
+
+def _history(run: RunFiles) -> Iterator[tuple[int, str]]:
+    for each in run.manifest.get("restores", ()):
+        source = "the start" if each["checkpoint"] is None else f"the checkpoint of step {each['checkpoint']:,}"
+        replay = f"replaying {each['replayed']:,} steps (largest gap in loss {each['largest_loss_gap']:.2g})"
+        yield each["step"], f"Restored from {source} in {each['seconds']:.1f} s, {replay}. Cause: {each['cause']}"
+    for each in run.manifest.get("extensions", ()):
+        before, after = (_length(each[side]) for side in ("before", "after"))
+        yield each["step"], f"The length changed from {before} to {after}."
+    for each in run.manifest.get("reward_changes", ()):
+        yield each["step"], "A reward that had failed was changed, and the run went on with it."
+    if run.failure and not run.summary:
+        yield run.steps, f"Failed with {run.failure['error']}: {run.failure['message']}"
+    if lost := run.summary.get("lost_rollouts"):
+        yield run.steps, f"In all, {lost:,} rollouts were lost before they reached the journal, and sampled again."
+    for key, what in (
+        ("nonfinite_updates", "updates were skipped, since the loss or gradient was not finite"),
+        ("ungraded", "rollouts got no reward, and were not trained on"),
+        ("grader_errors", "rollouts made the grader give up"),
+    ):
+        if count := run.spent(key)[-1]:
+            yield run.steps, f"In all, {count:,} {what}."
+
+
+def _length(table: dict[str, Any]) -> str:
+    budget = table["budget"]
+    return f"{budget['amount']:,.0f} {budget['unit']}" if budget["amount"] else f"{table['steps']:,} steps"
+
+
+def differences(study: Study) -> Table:
+    """The keys that the arms set for themselves."""
+    shared, own = dotted(study.recipe), {arm: dotted(study.recipe["arms"][arm]) for arm in study.plan and study.arms}
+    keys = dict.fromkeys(key for table in own.values() for key in table)
+    used = {arm: dotted(study.arms[arm][0].manifest.get("recipe", {})) or shared | own[arm] for arm in own}
+    return Table(["Key", *own], [[key, *(str(used[arm].get(key, "\N{EN DASH}")) for arm in own)] for key in keys])
