@@ -1,0 +1,166 @@
+"""What the commands do, for Python. A recipe is a path, a built-in name, a dict or a `Recipe`."""
+
+import logging
+import os
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from solorl.algorithms.baselines import Baseline
+from solorl.experiments.compare import run_experiment
+from solorl.experiments.plan import arm_setups
+from solorl.experiments.preflight import preflight
+from solorl.experiments.starts import Starts
+from solorl.reporting.model_card import model_card
+from solorl.reporting.progress import Display
+from solorl.reporting.reading import read_study
+from solorl.reporting.trackers import Trackers, require_installed
+from solorl.reporting.upkeep import Reports
+from solorl.results import CheckResult, ExperimentResult, RunResult
+from solorl.tasks.task import Task
+from solorl.training import folder as folders
+from solorl.training.events import Event, Watcher
+from solorl.training.export import export_run, finished_run
+from solorl.training.loading import Overrides, RecipeSource, arm_recipe, load_recipe
+from solorl.training.recipe import Recipe
+from solorl.training.run import Context, train_run
+from solorl.training.setup import Setup
+from solorl.training.standalone import evaluate_weights
+from solorl.training.stopping import Stop
+
+logger = logging.getLogger(__name__)
+
+Folder = str | os.PathLike[str]
+RewardFunctions = Callable[..., Any] | Sequence[str | Callable[..., Any]]
+
+
+def train(
+    recipe: RecipeSource,
+    out: Folder,
+    overrides: Overrides = (),
+    *,
+    rewards: RewardFunctions | None = None,
+    task: Task | None = None,
+    baseline: Baseline | None = None,
+    quiet: bool = False,
+) -> RunResult:
+    """Train one run in `out`. The same call again resumes it, or changes nothing if it is complete.
+
+    `overrides` maps dotted keys to values, as in `{"optimizer.lr": 1e-4}`. `rewards`, `task` and `baseline` take the
+    place of the recipe's own. `quiet` shows warnings only.
+    """
+    loaded, folder = _load(recipe, overrides, rewards, task, baseline), _folder(out)
+    require_installed(loaded.trackers)
+    with _reporting(loaded, folder, quiet) as context:
+        folders.inspect(folder, "run")
+        return RunResult(folder, train_run(_noted(Setup(loaded)), folder, context))
+
+
+def compare(
+    recipe: RecipeSource,
+    out: Folder,
+    overrides: Overrides = (),
+    *,
+    rewards: RewardFunctions | None = None,
+    task: Task | None = None,
+    baseline: Baseline | None = None,
+    quiet: bool = False,
+) -> ExperimentResult:
+    """Train every arm and seed at equal budget, and decide. It resumes, and takes its arguments, as `train` does.
+
+    An arm's own keys win over `overrides`, `rewards`, `task` and `baseline`.
+    """
+    loaded, folder = _load(recipe, overrides, rewards, task, baseline), _folder(out)
+    require_installed(_trackers_of_arms(loaded))
+    with _reporting(loaded, folder, quiet) as context:
+        return ExperimentResult(folder, run_experiment(loaded, folder, context))
+
+
+def evaluate(
+    recipe: RecipeSource,
+    out: Folder,
+    overrides: Overrides = (),
+    *,
+    weights: Folder | None = None,
+    rewards: RewardFunctions | None = None,
+    task: Task | None = None,
+    quiet: bool = False,
+) -> RunResult:
+    """Evaluate the recipe's model, or `weights`: a finished run, an adapter, a whole model or a `tinker://` path."""
+    loaded, folder = _load(recipe, overrides, rewards, task, None), _folder(out)
+    with _reporting(loaded, folder, quiet) as context:
+        return RunResult(folder, evaluate_weights(loaded, folder, (weights and os.fspath(weights)) or None, context))
+
+
+def check(
+    recipe: RecipeSource,
+    overrides: Overrides = (),
+    *,
+    rewards: RewardFunctions | None = None,
+    task: Task | None = None,
+    baseline: Baseline | None = None,
+    quiet: bool = False,
+) -> CheckResult:
+    """Run preflight and a three-step pilot of each arm, or of the one run, and leave no files."""
+    loaded = _load(recipe, overrides, rewards, task, baseline)
+    require_installed(_trackers_of_arms(loaded) if loaded.arms else loaded.trackers)
+    with _context(loaded, None, quiet) as context, tempfile.TemporaryDirectory(prefix="solorl-check-") as scratch:
+        setups = arm_setups(loaded, loaded.experiment.seeds or [loaded.seed]) or {"run": [Setup(loaded)]}
+        _noted(next(iter(setups.values()))[0])
+        with loaded.backend.held():
+            return CheckResult(**preflight(setups, Starts(Path(scratch), context.stop), context.stop, short=False))
+
+
+def export(run: Folder, out: Folder) -> Path:
+    """Write a finished run as a plain transformers model, with its tokenizer and a model card, and return `out`.
+
+    `run` is the run's folder or its `final/`. `out` must be new or empty.
+    """
+    source, folder = finished_run(_folder(run)), _folder(out)
+    (files,) = read_study(source).runs
+    export_run(source, folder, partial(model_card, files))
+    return folder
+
+
+def _load(recipe: RecipeSource, overrides: Overrides, rewards: Any, task: Any, baseline: Any) -> Recipe:
+    own = {"task.rewards": rewards, "task.type": task, "baseline.type": baseline}
+    changes = {key: value for key, value in own.items() if value is not None}
+    if task is not None:
+        changes["task.name"] = None
+    return load_recipe(recipe, overrides, changes)
+
+
+def _folder(out: Folder) -> Path:
+    return Path(out).expanduser()
+
+
+def _noted(setup: Setup) -> Setup:
+    for note in setup.workload.notes:
+        logger.warning(note)
+    return setup
+
+
+def _trackers_of_arms(recipe: Recipe) -> list[str]:
+    return [name for arm in recipe.arms for name in arm_recipe(recipe, arm, recipe.seed).trackers]
+
+
+@contextmanager
+def _reporting(recipe: Recipe, folder: Path, quiet: bool) -> Iterator[Context]:
+    reports = Reports(folder)
+    with _context(recipe, folder, quiet, Trackers(folder), reports) as context, reports.kept():
+        yield context
+
+
+@contextmanager
+def _context(recipe: Recipe, folder: Path | None, quiet: bool, *watchers: Watcher) -> Iterator[Context]:
+    with Display(folder, quiet).showing() as display, Stop(recipe.max_seconds).on_signals() as stop:
+
+        def watch(event: Event) -> None:
+            display(event)
+            for watcher in watchers:
+                watcher(event)
+
+        yield Context(stop, watch)

@@ -1,0 +1,132 @@
+"""What the Python calls return. Each prints well on a terminal and in a notebook."""
+
+import html
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from solorl import durable
+from solorl.experiments.verdict import Comparison, verdict_table
+from solorl.reporting.formats import amount, are_fractions, score
+
+Block = str | list[list[str]]
+"""A paragraph, or a table's rows with its header first."""
+
+
+class _Printable:
+    def _blocks(self) -> Iterator[Block]:
+        raise NotImplementedError
+
+    def __repr__(self) -> str:
+        return "\n\n".join(map(_as_text, self._blocks()))
+
+    def _repr_html_(self) -> str:
+        return "\n".join(map(_as_html, self._blocks()))
+
+
+def _as_text(block: Block) -> str:
+    if isinstance(block, str):
+        return block
+    widths = [max(map(len, column)) for column in zip(*block, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in block)
+
+
+def _as_html(block: Block) -> str:
+    if isinstance(block, str):
+        tag = "pre" if "\n" in block else "p"
+        return f'<{tag} style="white-space: pre-wrap">{html.escape(block)}</{tag}>'
+    tags = ["th", *["td"] * (len(block) - 1)]
+    rows = (
+        "".join(f"<{tag}>{html.escape(cell)}</{tag}>" for cell in row) for tag, row in zip(tags, block, strict=True)
+    )
+    return "<table>" + "".join(f"<tr>{row}</tr>" for row in rows) + "</table>"
+
+
+@dataclass(frozen=True, repr=False)
+class RunResult(_Printable):
+    """A finished run or evaluation. `summary` is its `summary.json`."""
+
+    folder: Path
+    summary: dict[str, Any]
+
+    @property
+    def accuracy(self) -> float:
+        return self.summary["accuracy"]
+
+    @property
+    def accuracy_before(self) -> float | None:
+        return self.summary.get("accuracy_before")
+
+    @property
+    def metrics(self) -> list[dict[str, Any]]:
+        """The rows of `metrics.jsonl`."""
+        return durable.read_rows(self.folder / "metrics.jsonl")
+
+    def _blocks(self) -> Iterator[Block]:
+        summary, fractions = self.summary, are_fractions([self.accuracy, self.accuracy_before])
+        measure = "Accuracy" if fractions else "Mean score"
+        result = f"{measure} {score(self.accuracy, fractions)} on {summary['eval_items']:,} items"
+        if "steps" in summary:
+            spent = f"{summary['steps']:,} steps, {summary['rollouts']:,} rollouts and {amount(summary['seconds'])} s"
+            result += f", from {score(self.accuracy_before, fractions)}, after {spent} of training"
+        yield result + "."
+        if "pass_at" in summary:
+            yield ", ".join(f"pass@{k} {value:.1%}" for k, value in summary["pass_at"].items())
+        for column, parts in summary.get("accuracy_by", {}).items():
+            rows = [[value, score(part["accuracy"], fractions), str(part["items"])] for value, part in parts.items()]
+            yield [[column, measure.lower(), "items"], *rows]
+        if lost := summary.get("lost_rollouts"):
+            yield f"{lost:,} rollouts were lost before they reached the journal, and were sampled again."
+        yield f"The report is {self.folder / 'report.html'}."
+
+
+@dataclass(frozen=True, repr=False)
+class ExperimentResult(_Printable):
+    """A finished experiment. `verdict` is its `verdict.json`."""
+
+    folder: Path
+    verdict: dict[str, Any]
+
+    @property
+    def comparisons(self) -> list[Comparison]:
+        rows = self.verdict["comparisons"]
+        return [Comparison.from_json({key: row[key] for key in Comparison.__dataclass_fields__}) for row in rows]
+
+    def _blocks(self) -> Iterator[Block]:
+        arms = self.verdict["arms"]
+        fractions = are_fractions(
+            value for runs in arms.values() for value in runs["accuracy"] + runs["accuracy_before"]
+        )
+        rows = [["arm", "before", "after", "by seed", "rollouts", "tokens", "seconds", "problems"]]
+        for arm, runs in arms.items():
+            means = {key: fmean(values) for key, values in runs.items() if None not in values}
+            scores = [score(means.get(key), fractions) for key in ("accuracy_before", "accuracy")]
+            seeds = " ".join(score(value, fractions) for value in runs["accuracy"])
+            costs = [amount(means[key]) for key in ("rollouts", "computed_tokens", "seconds", "distinct_problems")]
+            rows.append([arm, *scores, seeds, *costs])
+        yield rows
+        if self.verdict["metric"] == "area":
+            yield "The comparisons are of the area under the learning curve."
+        yield verdict_table(self.comparisons)
+        yield f"The report is {self.folder / 'report.html'}."
+
+
+@dataclass(frozen=True, repr=False)
+class CheckResult(_Printable):
+    """Preflight's checks. Each has a `name`, `arm`, `value`, `threshold`, `status` and `advice`."""
+
+    passed: bool
+    checks: list[dict[str, Any]]
+    estimated_seconds: dict[str, float]
+
+    def _blocks(self) -> Iterator[Block]:
+        rows = [["arm", "check", "value", "threshold", "status", ""]]
+        for check in self.checks:
+            value = "not finite" if check["value"] is None else f"{check['value']:.3g}"
+            rows.append([check["arm"], check["name"], value, check["threshold"], check["status"], check["detail"]])
+        yield rows
+        failed = [f"{check['arm']}, {check['name']}: {check['advice']}" for check in self.checks if check["advice"]]
+        yield from failed or ["Every check passed."]
+        yield f"Training should take about {sum(self.estimated_seconds.values()) / 60:.1f} minutes."

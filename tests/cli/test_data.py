@@ -1,0 +1,58 @@
+import json
+from pathlib import Path
+
+import pytest
+import typer
+from typer.testing import CliRunner
+
+from solorl.cli.data import data
+from solorl.errors import InputError
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    app = typer.Typer()
+    app.command()(data)
+
+    def run(content, *arguments):
+        Path("a.csv").write_text(content, encoding="utf-8")
+        return CliRunner().invoke(app, ["a.csv", *arguments], catch_exceptions=False)
+
+    return run
+
+
+def test_json_has_one_line_a_problem_and_notes_go_to_standard_error(run):
+    result = run("question,answer\né\u2028?,033\né\u2028?,033\n", "--json")
+    line = {"prompt": [{"role": "user", "content": "é\u2028?"}], "reference": "033"}
+    assert [json.loads(text) for text in result.stdout.splitlines()] == [line, line]
+    assert "Duplicates" in result.stderr
+    assert run(result.stdout, "--json").stdout == result.stdout
+
+
+def test_the_summary_shows_columns_counts_problems_and_doubts(run):
+    shown = run("Problem,Solution,level\nA,#### 7,1\nB,,2\n", "--skip-invalid").stdout
+    for part in ("from 'Problem'", "from 'Solution'", "Problems: 1. Rows skipped: 1.", "'level'", "reference  7"):
+        assert part in shown
+    assert "Note: a.csv, row 3: skipped, because the answer is empty." in shown
+
+
+def test_users_text_stays_text(run):
+    shown = run("question,answer,\x1b[2J\n[bold]x[/oops] \x1b[31m,1,2\n").stdout
+    assert r"[bold]x[/oops] \x1b[31m" in shown
+    assert "\x1b" not in shown
+
+
+def test_reading_keys_come_as_flags_or_overrides(run):
+    result = run("q;a\nQ;1,200\n", "--prompt-column", "q", "task.answer_column=a", 'task.decimal=","', "--json")
+    assert json.loads(result.stdout)["reference"] == "1.200"
+    assert json.loads(run("prompt\nQ\n", "--no-answers", "--json").stdout)["reference"] is None
+
+
+@pytest.mark.parametrize(
+    ("argument", "message"),
+    [("task.colum=x", "task.prompt_column"), ("task.encoding=klingon", "task.encoding: "), ("--json", "a.csv, row 2")],
+)
+def test_bad_input_names_the_key_or_row(run, argument, message):
+    with pytest.raises(InputError, match=message):
+        run("question,answer\nQ,\n", argument)

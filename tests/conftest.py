@@ -1,0 +1,34 @@
+import os
+from pathlib import Path
+
+import pytest
+
+pytest.register_assert_rewrite("tests.backends.contract")
+
+# Nothing that the tests start may report to an outside host.
+os.environ.update(
+    HF_HUB_DISABLE_TELEMETRY="1",
+    RAY_USAGE_STATS_ENABLED="0",
+    TINKER_BASE_URL="http://127.0.0.1:9",
+    TINKER_TELEMETRY="0",
+    WANDB_ERROR_REPORTING="false",
+    WANDB_MODE="offline",
+)
+if "PYTEST_XDIST_WORKER" in os.environ:
+    os.environ["OMP_NUM_THREADS"] = "1"
+
+
+@pytest.fixture(scope="session")
+def shared():
+    """The folder of reference data. A file missing from it fails the test that reads it."""
+    if not os.environ.get("SOLORL_SHARED"):
+        pytest.skip("SOLORL_SHARED is not set")
+    return Path(os.environ["SOLORL_SHARED"]).resolve()
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    """The folder of a tiny random Llama with its tokenizer. Do not change it."""
+    from tests import tiny
+
+    return tiny.save(tmp_path_factory.mktemp("tiny-llama"))

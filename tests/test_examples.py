@@ -1,0 +1,96 @@
+"""Every command of examples/README.md, on a tiny model."""
+
+import json
+import os
+import re
+import runpy
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from safetensors.numpy import load_file
+from typer.testing import CliRunner
+
+from solorl.cli.main import app
+from solorl.training.loading import known_fields
+from tests import runs
+
+ROOT = Path(__file__).parents[1]
+COMMANDS = [
+    shlex.split(text) for text in re.findall(r"\| `(.+) --out \S+` \|", (ROOT / "examples/README.md").read_text())
+]
+
+
+@pytest.fixture
+def example(tiny_model, tmp_path, monkeypatch):
+    """Runs the README's command that names a path, and returns its output folder."""
+    monkeypatch.chdir(ROOT)
+
+    def run(name, *overrides):
+        ((program, *arguments),) = [command for command in COMMANDS if name in command[-1]]
+        arguments += ["--out", str(tmp_path)]
+        if program == "solorl":
+            small = [f"model.name={tiny_model}", "steps=2", "rollouts=8", *overrides]
+            result = CliRunner().invoke(app, [*arguments, *small], catch_exceptions=False)
+            assert result.exit_code == 0, result.output
+            return tmp_path
+        arguments += ["--model", tiny_model, "--steps", "2"]
+        if name == "with_trl":
+            subprocess.run([sys.executable, *arguments], check=True, env=os.environ | {"HF_HUB_OFFLINE": "1"})
+        else:
+            monkeypatch.setattr(sys, "argv", arguments)
+            runpy.run_path(arguments[0], run_name="__main__")
+        return tmp_path
+
+    return run
+
+
+def has_trained(run):
+    adapter = load_file(run / "final/adapter_model.safetensors")
+    return all(tensor.any() for name, tensor in adapter.items() if "lora_B" in name)
+
+
+def test_own_data_gives_accuracy_by_its_column(example):
+    summary = json.loads((example("own_data") / "summary.json").read_text())
+    assert set(summary["accuracy_by"]["skill"]) == {"add", "subtract", "multiply"}
+
+
+def test_own_rewards_are_weighted_and_trained_on(example):
+    run = example("own_reward")
+    for row in runs.rows(run / "metrics.jsonl"):
+        assert row["reward_mean"] == pytest.approx(row["reward/uses_the_word"] + 0.5 * row["reward/is_short"])
+    assert has_trained(run)
+
+
+def test_an_own_baseline_is_used_and_compared(example):
+    folder = example("own_baseline", "experiment.seeds=0", "task.eval_size=8")
+    (comparison,) = json.loads((folder / "verdict.json").read_text())["comparisons"]
+    assert (comparison["treatment"], comparison["control"]) == ("by_length", "batch_mean")
+    first = runs.rows(folder / "by_length/seed-0/metrics.jsonl")[0]
+    assert first["advantage_mean"] == pytest.approx(first["reward_mean"] - 0.5)
+
+
+def test_the_translation_trains_on_the_batches_of_the_trl_script(example):
+    run = example("with_solorl")
+    assert [(row["rollouts"], row["prompts"]) for row in runs.rows(run / "metrics.jsonl")] == [(32, 4)] * 2
+    assert has_trained(run)
+
+
+@pytest.mark.slow
+def test_the_trl_script_trains(example):
+    pytest.importorskip("trl")
+    assert has_trained(example("with_trl"))
+
+
+def test_the_two_scripts_share_their_data_and_rewards():
+    texts = [(ROOT / f"examples/from_trl/with_{name}.py").read_text() for name in ("trl", "solorl")]
+    theirs, ours = (re.search(r"\nparser = .*\n\n\n(?=trainer|recipe)", text, re.DOTALL)[0] for text in texts)
+    assert theirs == ours
+
+
+def test_the_guide_from_trl_names_only_keys_that_exist():
+    tables = "|".join({key.partition(".")[0] for key in known_fields()})
+    named = set(re.findall(rf"`((?:{tables})\.\w+)", (ROOT / "docs/from-trl.md").read_text()))
+    assert named and named <= set(known_fields())
