@@ -1,0 +1,114 @@
+"""Kills `train` and `compare` with SIGKILL at random moments, and holds every result to an uninterrupted run's.
+
+    python -m benchmarks.kills --kills 200 --seed 0
+
+Each attempt is a fork of this process, which has torch loaded, so that kills fall into the work and not into imports.
+"""
+
+import argparse
+import gc
+import itertools
+import multiprocessing
+import os
+import random
+import shutil
+import signal
+import sys
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+# Thread pools do not survive a fork.
+os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1", TOKENIZERS_PARALLELISM="false")
+
+import solorl
+from tests import runs, tiny
+from tests.training import faulty
+from tests.training.folders import ARMS, results
+
+RESULTS = ("summary.json", "verdict.json")
+Command = Callable[[Path], object]
+
+
+def commands(model: str) -> dict[str, Command]:
+    recipe = partial(runs.recipe, model, backend__type=faulty.Faulty, evaluation__every=4, checkpoint_every=3)
+    filtered = recipe(
+        steps=6,
+        group_size=2,
+        model__lora_rank=0,
+        baseline__type="group",
+        loss=dict(type="ppo", updates_per_batch=2),
+        curriculum__drop_uniform_groups=True,
+    )
+    return {
+        "train, LoRA": partial(solorl.train, recipe(steps=12), quiet=True),
+        "train, all weights": partial(solorl.train, filtered, quiet=True),
+        "compare": partial(solorl.compare, recipe(steps=5, arms=ARMS), quiet=True),
+    }
+
+
+def attempt(command: Command, folder: Path, seconds: float | None) -> bool:
+    """Run the command in a new process, and kill it after `seconds`. Returns whether the kill came before its end."""
+    log, kept = Path(os.environ[faulty.SAMPLE_LOG]), faulty.journalled(folder)
+    log.write_text("")
+    process = multiprocessing.get_context("fork").Process(target=command, args=[folder])
+    process.start()
+    process.join(seconds)
+    process.kill()
+    process.join()
+    assert process.exitcode in (0, -signal.SIGKILL), f"an attempt ended with status {process.exitcode}"
+    assert kept.isdisjoint(log.read_text().split()), "a journalled rollout was sampled again"
+    return process.exitcode != 0
+
+
+def phase(folder: Path) -> str:
+    """What a killed process was doing, as far as its folder shows."""
+    if any(folder.rglob("*.partial")):
+        return "inside a write"
+    if not any(folder.rglob("journal/*")):
+        return "before the first step"
+    if any(folder.rglob("*.sampling")):
+        return "inside a step"
+    return "after the result" if any((folder / name).exists() for name in RESULTS) else "between steps"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--kills", type=int, default=200)
+    parser.add_argument("--seed", type=int, default=0)
+    arguments = parser.parse_args()
+    chance, phases, trials = random.Random(arguments.seed), Counter[str](), Counter[str]()
+    with tempfile.TemporaryDirectory() as scratch:
+        os.environ[faulty.SAMPLE_LOG] = f"{scratch}/sampled.log"
+        folder, cases = Path(scratch, "out"), []
+        for name, command in commands(tiny.save(Path(scratch, "model"))).items():
+            command(folder)
+            expected = results(folder)
+            shutil.rmtree(folder)
+            gc.freeze()  # or each fork's first collection would copy all the memory
+            started = time.monotonic()
+            attempt(command, folder, None)
+            cases.append((name, command, expected, time.monotonic() - started))
+            shutil.rmtree(folder)
+        for name, command, expected, seconds in itertools.cycle(cases):
+            if phases.total() == arguments.kills:
+                break
+            # Delays are shorter than a run, so that most kills hit a process that is itself a recovery.
+            for _ in range(min(8, arguments.kills - phases.total())):
+                if not attempt(command, folder, chance.uniform(0, seconds * 0.4)):
+                    break
+                phases[phase(folder)] += 1
+            attempt(command, folder, None)
+            assert results(folder) == expected, f"{name} ended with other results than without kills"
+            trials[name] += 1
+            print(f"{name}: the same results. Kills so far: {phases.total()}", file=sys.stderr, flush=True)
+            shutil.rmtree(folder)
+    print(f"{phases.total()} kills: {dict(phases)}")
+    print(f"{trials.total()} folders, each equal to its uninterrupted twin: {dict(trials)}")
+
+
+if __name__ == "__main__":
+    main()
