@@ -18,8 +18,11 @@ STOPS = tuple(range(2, 40))
 TEMPERATURE = 0.7
 
 
-def open_learner(architecture, rank=4, **settings):
+def open_learner(architecture, rank=4, stored=torch.float32, **settings):
+    """`stored` is the precision of the checkpoint that the weights might have come from."""
     policy = tiny.model(architecture)
+    for weight in policy.parameters():
+        weight.data = weight.data.to(stored).float()
     if architecture in tiny.TUNED:
         policy.set_attn_implementation("eager")  # the only one that applies Gemma's cap on attention scores
     if rank:

@@ -5,7 +5,6 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from solorl.backends.local import products
 from solorl.backends.local.attention import TreeAttention
 from solorl.backends.local.head import Head
 from solorl.backends.local.learner import LocalLearner
@@ -105,39 +104,16 @@ def test_a_tape_that_overflows_is_done_without():
     assert torch.allclose(gradient_of(learner, update), gradient_of(plain, update), atol=1e-4)
 
 
-@pytest.mark.parametrize("max_tokens", [6, 30])
-def test_a_replayed_update_has_the_live_ones_bits(max_tokens):
-    live, decoding = open_learner("llama", token_budget=16), Decoding(max_tokens, 0.7, (2, 3), for_update=True)
-    update = sampled_update(live, requests(), decoding)
-    assert torch.equal(gradient_of(live, update), gradient_of(open_learner("llama", token_budget=16), update))
-
-
-def test_decoding_goes_on_where_weights_cannot_be_packed(monkeypatch):
-    monkeypatch.setattr(torch.ops.mkldnn, "_reorder_linear_weight", None)
-    products._packing_works.cache_clear()
-    try:
-        assert_matches_plain(open_learner("qwen2"), requests(), max_tokens=30)
-        assert not products._packing_works()
-    finally:
-        products._packing_works.cache_clear()
+@pytest.mark.parametrize("stored", [torch.float32, torch.bfloat16])
+def test_a_replayed_update_has_the_live_ones_bits(stored):
+    live, replaying = (open_learner("llama", stored=stored, token_budget=16) for _ in range(2))
+    update = sampled_update(live, requests(), Decoding(30, 0.7, (2, 3), for_update=True))
+    assert torch.equal(gradient_of(live, update), gradient_of(replaying, update))
 
 
 def open_with(model):
     blueprint = Blueprint(ModelSettings(name="tiny"), OptimizerSettings(), 0)
     return LocalLearner(blueprint, LocalSettings(device="cpu"), add_lora(model, 4, 8, 0))
-
-
-@pytest.mark.parametrize("architecture", ["llama", "gpt2"])
-def test_weights_that_came_in_bfloat16_are_held_so_with_the_same_results(architecture):
-    model = tiny.model(architecture)
-    for weight in model.parameters():
-        weight.data = weight.data.bfloat16().float()
-    with torch.no_grad():
-        before = tiny.plain_logprobs(model, (5, 6), (7, 8))
-    learner = open_with(model)
-    assert any(weight.dtype == torch.bfloat16 for weight in learner.policy.parameters())
-    assert torch.equal(tiny.plain_logprobs(learner.policy, (5, 6), (7, 8)), before)
-    assert_matches_plain(learner, requests())
 
 
 def test_a_bfloat16_model_trains_float32_adapters():

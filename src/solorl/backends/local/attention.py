@@ -11,6 +11,8 @@ from transformers import AttentionInterface
 from solorl.backends.tree import TokenTree
 
 IMPLEMENTATION = "solorl"
+_FUSED = getattr(torch, "_scaled_dot_product_flash_attention_for_cpu", None)
+"""The kernel behind torch's own attention, which also gives the softmax's total. It is private, so it may go."""
 
 
 class Attend(Protocol):
@@ -32,7 +34,25 @@ AttentionInterface.register(IMPLEMENTATION, _attention)
 
 
 def additive(visible: Tensor, dtype: torch.dtype) -> Tensor:
-    return torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, -torch.inf)
+    """Finite, so that a query which sees none of some keys gives them no weight, and not NaN."""
+    return torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, torch.finfo(dtype).min / 2)
+
+
+def attend_in_part(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float, cap: float | None
+) -> tuple[Tensor, Tensor]:
+    """Attention to some of the keys, and the log of its softmax's total, by which such parts are put together.
+
+    query: [sets, heads, n, size], key and value: [sets, kv heads, keys, size]
+    -> [sets, heads, n, size] and [sets, heads, n].
+    """
+    if _FUSED and query.is_cpu and cap is None:
+        return _FUSED(query, key, value, attn_mask=mask, scale=scale)
+    grouped = (*key.shape[:2], -1)
+    scores = (query.reshape(*grouped, query.shape[3]) @ key.mT).view(*query.shape[:3], -1).float() * scale
+    scores = (torch.tanh(scores / cap) * cap if cap else scores) + mask
+    weights = scores.softmax(-1).to(value.dtype).view(*grouped, key.shape[2])
+    return (weights @ value).view(query.shape), scores.logsumexp(-1)
 
 
 class TreeAttention:
@@ -82,7 +102,7 @@ class TreeAttention:
 
 def _gather(states: Tensor, nodes: Tensor) -> Tensor:
     """Select along the first dimension, where both the copy and its gradient move whole rows."""
-    return states[0].transpose(0, 1).index_select(0, nodes).transpose(0, 1)[None]
+    return states.squeeze(0).transpose(0, 1).index_select(0, nodes).transpose(0, 1)[None]
 
 
 def _attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float, cap: float | None) -> Tensor:

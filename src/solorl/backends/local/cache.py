@@ -5,11 +5,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from solorl.backends.local.attention import additive
+from solorl.backends.local.attention import additive, attend_in_part
 
 _FIRST_ROOM = 16
 Seating = tuple[Tensor, Tensor]
-"""The lane in each seat, and the seat of each lane. A lane is one row's queries for one kv head."""
+"""The row in each seat, and the seat of each row."""
 
 
 class DecodeCache:
@@ -81,58 +81,64 @@ class DecodeCache:
         _, slots, groups, room, _ = next(iter(self.own.values())).shape
         lanes = (np.arange(2)[:, None, None] * slots + np.arange(rows)) * groups + np.arange(groups)[:, None]
         self._written = self._tensor((lanes * room + self.row_lengths - 1).ravel())
-        self._seatings = [self._seat(np.zeros(rows, np.int64), 1, groups), None, None]
-        if not np.array_equal(self.row_prompts, np.arange(len(self.prompt_lengths))):
-            self._seatings[1] = self._seat(self.row_prompts, len(self.prompt_lengths), groups)
-        self._masks: dict[int | None, Tensor] = {}
+        in_order = np.array_equal(self.row_prompts, np.arange(len(self.prompt_lengths)))
+        self._seating = None if in_order else self._seat()
+        self._masks: dict[int | None, list[Tensor]] = {}
         return self.shared_length + self.prompt_lengths[self.row_prompts] + self.row_lengths - 1
 
-    def _seat(self, owners: np.ndarray, count: int, groups: int) -> Seating:
-        """Put side by side the lanes that read the same keys. Row i reads those of `owners[i]`, one of `count`."""
+    def _seat(self) -> Seating:
+        """Put side by side the rows of each prompt. Every prompt gets as many seats as the one with the most rows."""
+        owners = self.row_prompts
         ranks = np.tril(owners[:, None] == owners, -1).sum(1)
-        seats = ((owners[:, None] * groups + np.arange(groups)) * (ranks.max() + 1) + ranks[:, None]).ravel()
-        seated = np.zeros(count * groups * (ranks.max() + 1), np.int64)
+        seats = owners * (ranks.max() + 1) + ranks
+        seated = np.zeros(len(self.prompt_lengths) * (ranks.max() + 1), np.int64)
         seated[seats] = np.arange(len(seats))
         return self._tensor(seated), self._tensor(seats)
 
-    def _mask(self, window: int | None, width: int, groups: int, dtype: torch.dtype) -> Tensor:
-        """[lanes, 1, keys of the three tiers], from how far behind the query each key stands."""
+    def _tier_masks(self, window: int | None, width: int, dtype: torch.dtype) -> list[Tensor]:
+        """For each tier, [sets of keys, 1, seats, keys], from how far behind its query each key stands."""
         rest, own = self.prompt_lengths[self.row_prompts, None], self.row_lengths[:, None]
         behind = [
             own - 1 + rest + self.shared_length - np.arange(self.shared_length),
             np.where(np.arange(width) < rest, own - 1 + rest - np.arange(width), -1),
             own - 1 - np.arange(self._length),
         ]
-        distance = np.concatenate(behind, 1).repeat(groups, 0)
-        return additive(self._tensor((distance >= 0) & (distance < (window or np.inf))), dtype)[:, None]
+        masks = [additive(self._tensor((each >= 0) & (each < (window or np.inf))), dtype) for each in behind]
+        if self._seating:
+            masks[1] = masks[1][self._seating[0]]
+        sets = 1, len(self.prompt_lengths), len(own)
+        return [mask.unflatten(0, (count, 1, -1)) for mask, count in zip(masks, sets, strict=True)]
 
     def __call__(
         self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None, cap: float | None
     ) -> Tensor:
-        _, groups, rows, size = key.shape
-        own = self.own[layer]
+        _, _, rows, size = key.shape
+        shared, prompts, own = self.shared[layer], self.prompts[layer], self.own[layer]
         own.view(-1, size).index_copy_(0, self._written, torch.cat([key, value]).reshape(-1, size))
-        tiers = self.shared[layer], self.prompts[layer].flatten(1, 2), own[:, :rows, :, : self._length].flatten(1, 2)
-        widths = [tier.shape[2] for tier in tiers]
         if window not in self._masks:
-            self._masks[window] = self._mask(window, widths[1], groups, query.dtype)
+            self._masks[window] = self._tier_masks(window, prompts.shape[3], query.dtype)
+        query = query[0].transpose(0, 1)
+        tiers = (shared[:, None], None), (prompts, self._seating), (own[:, :rows, :, : self._length], None)
+        parts = [
+            _read(query, states, seating, mask, scale, cap)
+            for (states, seating), mask in zip(tiers, self._masks[window], strict=True)
+            if states.shape[3]
+        ]
+        outputs, totals = (torch.stack(each) for each in zip(*parts, strict=True))
+        return outputs.mul_(totals.softmax(0)[..., None]).sum(0, keepdim=True)
 
-        query = (query.transpose(1, 2) * scale).reshape(rows * groups, -1, size)
-        seated = list(zip(tiers, self._seatings, strict=True))
-        scores = torch.cat([_product(query, tier[0].mT, seating) for tier, seating in seated], -1)
-        if cap:
-            scores = torch.tanh(scores / cap) * cap
-        weights = scores.add_(self._masks[window]).softmax(-1, dtype=torch.float32).to(query.dtype)
-        parts = zip(weights.split_with_sizes(widths, -1), seated, strict=True)
-        first, second, third = (_product(part, tier[1], seating) for part, (tier, seating) in parts)
-        return third.add_(second).add_(first).view(1, rows, -1, size)
 
-
-def _product(left: Tensor, right: Tensor, seating: Seating | None) -> Tensor:
-    """left: [lanes, queries, n], right: [sets of keys, n, m] -> [lanes, queries, m]. Without seating, a set a lane."""
-    if seating is None:
-        return torch.bmm(left, right)
-    (seated, seats), (sets, inner, outer), queries = seating, right.shape, left.shape[1]
-    places = seated.shape[0]
-    product = torch.bmm(left.index_select(0, seated).view(sets, places // sets * queries, inner), right)
-    return product.view(places, queries, outer).index_select(0, seats)
+def _read(
+    query: Tensor, states: Tensor, seating: Seating | None, mask: Tensor, scale: float, cap: float | None
+) -> tuple[Tensor, Tensor]:
+    """query: [rows, heads, size], states: [2, sets, kv heads, keys, size] -> as `attend_in_part`, by row and head."""
+    (_, heads, size), (_, sets, groups, _, _) = query.shape, states.shape
+    seated = query.index_select(0, seating[0]) if seating else query
+    if seated.shape[0] == sets:
+        # With one row to a set, the heads that read the same keys are multiplied together in the place of rows.
+        output, total = attend_in_part(seated.view(sets, groups, -1, size), *states.unbind(), mask, scale, cap)
+    else:
+        seated = seated.view(sets, -1, heads, size).transpose(1, 2)
+        output, total = (each.transpose(1, 2) for each in attend_in_part(seated, *states.unbind(), mask, scale, cap))
+    output, total = output.reshape(-1, heads, size), total.reshape(-1, heads)
+    return (output.index_select(0, seating[1]), total.index_select(0, seating[1])) if seating else (output, total)

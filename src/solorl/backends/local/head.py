@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from solorl.backends.local.products import multiply
+from solorl.backends.local.products import multiply, pack_halved
 from solorl.errors import BackendError
 
 CHUNK_LOGITS = {"cpu": 1 << 23, "cuda": 1 << 26}
@@ -23,25 +23,31 @@ class Head:
         self.chunk_rows = max(1, CHUNK_LOGITS[layer.weight.device.type] // layer.weight.shape[0])
         plain = not transform and layer.weight.is_cpu and layer.weight.dtype == torch.float32
         self._workspace = torch.empty(self.chunk_rows, layer.weight.shape[0]) if plain else None
+        self._halved = pack_halved(layer.weight, layer.bias) if plain and not layer.weight.requires_grad else None
 
     def logits(self, hidden: Tensor) -> Tensor:
         """hidden: [rows, width] -> [rows, vocabulary] in float32."""
         if self.transform:
             return self.transform(hidden).float()
+        if self._halved and not torch.is_grad_enabled():
+            return self._halved(hidden)
         return multiply(hidden.to(self.layer.weight.dtype), self.layer.weight, self.layer.bias).float()
 
-    def table(self, hidden: Tensor, temperature: float) -> Tensor:
-        """hidden: [rows, width] -> log-probabilities [rows, vocabulary]. The next call may write over them."""
+    def _tempered(self, hidden: Tensor, temperature: float) -> Tensor:
+        """hidden: [rows, width] -> logits over the temperature [rows, vocabulary], until the next call."""
         if self._workspace is None or torch.is_grad_enabled() or len(hidden) <= _FEW_ROWS:
             logits = self.logits(hidden)
-            return (logits if temperature in (0, 1) else logits / temperature).log_softmax(-1)
-        # Three new tensors of this size for each chunk would fragment the heap by many times as much.
+            return logits if temperature in (0, 1) else logits / temperature
+        # New tensors of this size for each chunk would fragment the heap by many times as much.
         logits = torch.mm(hidden, self.layer.weight.T, out=self._workspace[: len(hidden)])
         if self.layer.bias is not None:
             logits += self.layer.bias
-        if temperature not in (0, 1):
-            logits /= temperature
-        return torch.log_softmax(logits, -1, out=logits)
+        return logits if temperature in (0, 1) else logits.div_(temperature)
+
+    def table(self, hidden: Tensor, temperature: float) -> Tensor:
+        """hidden: [rows, width] -> log-probabilities [rows, vocabulary]. The next call may write over them."""
+        logits = self._tempered(hidden, temperature)
+        return logits.log_softmax(-1) if logits.requires_grad else torch.log_softmax(logits, -1, out=logits)
 
     def chunks(self, hidden: Tensor, rows: np.ndarray) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
         """Yield distinct rows of `hidden`, the entries of `rows` that name them, and each entry's row in the chunk."""
@@ -81,9 +87,11 @@ class Head:
         logprobs = torch.empty(len(rows), device=hidden.device)
         numbers = torch.as_tensor(uniforms, device=hidden.device)
         for chunk, entries, places in self.chunks(hidden, rows):
-            table = self.table(chunk, temperature)
-            drawn = _invert(table.exp(), places, numbers[entries]) if temperature else table.argmax(-1)[places]
-            tokens[entries], logprobs[entries] = drawn, table[places, drawn.clamp_(max=table.shape[1] - 1)]
+            logits = self._tempered(chunk, temperature)
+            likeliest = None if temperature else logits.argmax(-1)[places]
+            table = torch.softmax(logits, -1, out=logits)
+            drawn = _invert(table, places, numbers[entries]) if likeliest is None else likeliest
+            tokens[entries], logprobs[entries] = drawn, table[places, drawn.clamp_(max=table.shape[1] - 1)].log()
         if not logprobs.isfinite().all():
             raise BackendError("The model's logits are not finite. Check its weights, or lower optimizer.lr.")
         return tokens.tolist(), logprobs.tolist()

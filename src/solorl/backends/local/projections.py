@@ -1,7 +1,8 @@
-"""Linear layers as single matrix products: LoRA merged in, and layers that read the same input fused."""
+"""Linear layers as products with packed weights, with the layers that read the same input fused."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from torch import Tensor
 from torch.nn.utils import parametrize
 from transformers.pytorch_utils import Conv1D
 
-from solorl.backends.local.products import multiply, pack
+from solorl.backends.local.products import Product, pack, pack_halved
 from solorl.backends.local.tape import Tape
 
 _SIBLINGS = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
@@ -45,11 +46,15 @@ class Member:
             self.parameters = [value for value in self.base.parameters() if value.requires_grad]
 
     @property
+    def frozen(self) -> bool:
+        return not any(value.requires_grad for value in self.base.parameters())
+
+    @property
     def weight(self) -> Tensor:
         return self.base.weight.T if self.transposed else self.base.weight
 
     def compact(self) -> None:
-        """Most checkpoints are bfloat16. Beside its merged copy, such a frozen weight need not be held in float32."""
+        """Most checkpoints are bfloat16. Beside its packed copy, such a frozen weight need not be held in float32."""
         weight = self.base.weight
         if weight.requires_grad or parametrize.is_parametrized(self.base):
             return
@@ -57,17 +62,8 @@ class Member:
             self.base.weight = torch.nn.Parameter(narrow, requires_grad=False)
             parametrize.register_parametrization(self.base, "weight", _Widened(), unsafe=True)
 
-    def merge_into(self, merged: Tensor) -> None:
-        merged.copy_(self.weight)
-        if self.adapted and not self.module.disable_adapters:
-            down, up = self.parameters
-            merged.addmm_(up, down, alpha=self.scale)
-
     def gradients(self, inputs: Tensor, gradient: Tensor) -> list[Tensor]:
-        """inputs: [rows, in], gradient: [rows, out] -> one gradient for each of `parameters`."""
-        if self.adapted:
-            down, up = self.parameters
-            return [(gradient @ up).mul_(self.scale).T @ inputs, gradient.T @ (inputs @ down.T).mul_(self.scale)]
+        """Of a layer without LoRA. inputs: [rows, in], gradient: [rows, out] -> one for each of `parameters`."""
         if not self.parameters:
             return []
         weight = inputs.T @ gradient if self.transposed else gradient.T @ inputs
@@ -75,30 +71,42 @@ class Member:
 
 
 class Projection:
-    """Stands in for the `forward` of its members. The first one called computes the outputs of all."""
+    """Stands in for the `forward` of its members, which all have LoRA or all have none.
+
+    The first one called computes the outputs of all. LoRA is added at low rank and not merged, so that frozen weights
+    are packed once, and can stay in the 16 bits that they came in.
+    """
+
+    _product: Product
 
     def __init__(self, modules: list[Any], current: Pass) -> None:
         self.members, self.current = [Member(module) for module in modules], current
         self.widths = [member.weight.shape[0] for member in self.members]
         self.parameters = [parameter for member in self.members for parameter in member.parameters]
-        self.weight = torch.empty(0)
-        self.bias: Tensor | None = None
+        self._packed_for_good = False
+        self._down = torch.empty(0)
+        """LoRA's first factors side by side: [in, members x rank]."""
+        self._ups: list[Tensor] = []
+        """Each member's second factor, scaled: [rank, out]. Empty where LoRA is absent or switched off."""
         self.final = False
         """Whether its output is only added to its layer's, so that no gradient depends on its value."""
         self._inputs: Tensor | None = None
         self._outputs: dict[int, Tensor] = {}
 
     @torch.no_grad()
-    def refresh(self, packed: bool) -> None:
-        """Merge the members' current weights. A packed weight decodes faster, but has no backward pass."""
-        if not self.weight.numel() or self.weight.is_mkldnn:
-            self.weight = torch.empty(sum(self.widths), self.members[0].weight.shape[1])
-        for member, part in zip(self.members, self.weight.split(self.widths), strict=True):
-            member.merge_into(part)
-        if packed:
-            self.weight = pack(self.weight)
-        if self.members[0].base.bias is not None:
-            self.bias = torch.cat([member.base.bias for member in self.members])
+    def refresh(self) -> None:
+        """Take in the members' current weights."""
+        members = self.members
+        if not self._packed_for_good:
+            weight = torch.cat([member.weight for member in members]).contiguous()
+            bias = None if members[0].base.bias is None else torch.cat([member.base.bias for member in members])
+            frozen = all(member.frozen for member in members)
+            self._product = (pack_halved(weight, bias) if frozen else None) or pack(weight, bias)
+            self._packed_for_good = frozen
+        self._ups = []
+        if members[0].adapted and not members[0].module.disable_adapters:
+            self._down = torch.cat([member.parameters[0].T for member in members], 1)
+            self._ups = [(member.parameters[1].T * member.scale).contiguous() for member in members]
 
     def forwards(self) -> Iterator[tuple[Any, Callable[[Tensor], Tensor]]]:
         for index, member in enumerate(self.members):
@@ -107,7 +115,7 @@ class Projection:
     def _output(self, index: int, inputs: Tensor) -> Tensor:
         """inputs: [1, rows, in] -> [1, rows, out]."""
         if inputs is not self._inputs:
-            flat = inputs[0]
+            flat = inputs.squeeze(0)  # the backward pass of an index would fill and copy a whole tensor
             outputs = _Project.apply(self, flat, *self.parameters) if torch.is_grad_enabled() else self.compute(flat)
             self._inputs, self._outputs = inputs, dict(enumerate(outputs))
         output = self._outputs.pop(index)
@@ -119,25 +127,49 @@ class Projection:
         tape, rows = self.current.tape, self.current.rows
         if tape and rows is not None:
             return self._play(tape, rows, inputs)
-        output = multiply(inputs, self.weight, self.bias)
+        output, parts = self._multiply(inputs)
         if tape and not self.final:
             tape.record(self, output)
-        return output.split_with_sizes(self.widths, 1) if len(self.widths) > 1 else (output,)
+        return parts
+
+    def _multiply(self, inputs: Tensor) -> tuple[Tensor, tuple[Tensor, ...]]:
+        """The members' outputs side by side, and each one's view of them."""
+        output = self._product(inputs)
+        parts = output.split_with_sizes(self.widths, 1) if len(self.widths) > 1 else (output,)
+        for part, low, up in zip(parts, self._lowered(inputs), self._ups, strict=False):
+            part.addmm_(low, up)
+        return output, parts
+
+    def _lowered(self, inputs: Tensor) -> Sequence[Tensor]:
+        """inputs: [rows, in] -> [rows, rank] for each member."""
+        return torch.mm(inputs, self._down).split_with_sizes([up.shape[0] for up in self._ups], 1) if self._ups else ()
 
     def _play(self, tape: Tape, rows: Tensor, inputs: Tensor) -> tuple[Tensor, ...]:
         if self.final:
             return tuple(inputs.new_zeros(len(inputs), width) for width in self.widths)
         outputs, missing = tape.take(self, rows, self.widths)
         if len(missing):
-            computed = multiply(inputs.index_select(0, missing), self.weight, self.bias)
-            for output, part in zip(outputs, computed.split(self.widths, 1), strict=True):
+            for output, part in zip(outputs, self._multiply(inputs.index_select(0, missing))[1], strict=True):
                 output.index_copy_(0, missing, part)
         return tuple(outputs)
 
+    def backward(self, inputs: Tensor, gradients: Sequence[Tensor], to_inputs: bool) -> tuple[Tensor | None, ...]:
+        """From each member's gradient [rows, out], that of the inputs if it is wanted, and those of `parameters`."""
+        pairs = list(zip(self.members, gradients, strict=True))
+        total = None
+        for member, gradient in pairs if to_inputs else ():
+            total = gradient @ member.weight if total is None else total.addmm_(gradient, member.weight)
+        if not self._ups:
+            return total, *(each for member, gradient in pairs for each in member.gradients(inputs, gradient))
+        lowered = torch.cat([gradient @ up.T for gradient, up in zip(gradients, self._ups, strict=True)], 1)
+        if total is not None:
+            total.addmm_(lowered, self._down.T)
+        downs = (lowered.T @ inputs).split([len(up) for up in self._ups])
+        ups = [g.T @ low.mul_(m.scale) for (m, g), low in zip(pairs, self._lowered(inputs), strict=True)]
+        return total, *chain.from_iterable(zip(downs, ups, strict=True))
+
 
 class _Project(torch.autograd.Function):
-    """The input's gradient goes through the merged weight; LoRA's factors get theirs at low rank."""
-
     @staticmethod
     def forward(ctx: Any, projection: Projection, inputs: Tensor, *parameters: Tensor) -> tuple[Tensor, ...]:
         ctx.projection = projection
@@ -146,14 +178,7 @@ class _Project(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> Any:
-        projection, (inputs,) = ctx.projection, ctx.saved_tensors
-        weights = projection.weight.split(projection.widths)
-        total, rest = None, []
-        for member, weight, gradient in zip(projection.members, weights, gradients, strict=True):
-            if ctx.needs_input_grad[1]:
-                total = gradient @ weight if total is None else total.addmm_(gradient, weight)
-            rest += member.gradients(inputs, gradient)
-        return None, total, *rest
+        return None, *ctx.projection.backward(ctx.saved_tensors[0], gradients, ctx.needs_input_grad[1])
 
 
 def find_projections(layer: Any, current: Pass) -> list[Projection]:
@@ -162,9 +187,9 @@ def find_projections(layer: Any, current: Pass) -> list[Projection]:
     for parent in layer.modules():
         if isinstance(parent, lora.LoraLayer | torch.nn.ModuleDict):
             continue
-        linear = {name: module for name, module in parent.named_children() if _mergeable(module)}
+        linear = {name: module for name, module in parent.named_children() if _packable(module)}
         for names in _SIBLINGS:
-            if all(name in linear for name in names) and len({linear[name].bias is None for name in names}) == 1:
+            if all(name in linear for name in names) and len({_kind(linear[name]) for name in names}) == 1:
                 projections.append(Projection([linear.pop(name) for name in names], current))
         for name, module in linear.items():
             projections.append(Projection([module], current))
@@ -173,7 +198,11 @@ def find_projections(layer: Any, current: Pass) -> list[Projection]:
     return projections
 
 
-def _mergeable(module: Any) -> bool:
+def _kind(module: Any) -> tuple[bool, bool]:
+    return isinstance(module, lora.Linear), module.bias is None
+
+
+def _packable(module: Any) -> bool:
     if isinstance(module, lora.Linear):
-        return not module.lora_variant and not module.lora_bias["default"] and _mergeable(module.get_base_layer())
+        return not module.lora_variant and not module.lora_bias["default"] and _packable(module.get_base_layer())
     return parametrize.type_before_parametrizations(module) in (torch.nn.Linear, Conv1D)

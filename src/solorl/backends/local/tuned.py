@@ -24,8 +24,10 @@ ARCHITECTURES = frozenset(
     {"gemma", "gemma2", "gemma3_text", "gpt2", "llama", "mistral", "olmo2", "phi", "phi3", "qwen2", "qwen3", "smollm3"}
 )
 """Model types in which attention alone mixes tokens. The tests hold each of them to plain transformers."""
-_WORTH_PACKING = 24
-"""The tokens to decode from which packing the weights saves more than it costs."""
+_SEQUENCES_KEPT = 6
+"""Unless told how much memory it may take, a tape keeps the tokens of this many sequences."""
+_OUTPUTS_ONLY_COST, _LONGEST_TAPE = 1 / 3, 4
+"""Past that allowance a token keeps only its layers' outputs. Its cost in memory, and the most tokens, as multiples."""
 
 
 class TunedEngine(Engine):
@@ -38,21 +40,20 @@ class TunedEngine(Engine):
         self.head = Head(head, (lambda hidden: torch.tanh(head(hidden) / cap) * cap) if cap else None)
         self.layers = torch.nn.ModuleList(m for m in model.modules() if isinstance(m, GradientCheckpointingLayer))
         self.current = Pass()
-        # Merging holds the weights twice, and in bfloat16 it would round a small adapter away.
+        # Packing may hold the weights twice, and its kernels are for float32 on a CPU.
         weight_bytes = sum(weight.nbytes for weight in self.layers.parameters())
-        merge = self.device.type == "cpu" and model.dtype == torch.float32
-        merge = merge and weight_bytes < total_memory(self.device) / 4
-        self.projections = [each for layer in self.layers if merge for each in find_projections(layer, self.current)]
+        pack = self.device.type == "cpu" and model.dtype == torch.float32
+        pack = pack and weight_bytes < total_memory(self.device) / 4
+        self.projections = [each for layer in self.layers if pack for each in find_projections(layer, self.current)]
         widths = {each: sum(each.widths) for each in self.projections if not each.final}
         self._reel = Reel(widths | dict.fromkeys(self.layers, config.hidden_size))
-        self._packed: bool | None = None
-        """The layout of the merged weights, or None while they are out of date."""
+        self._stale = True
         groups = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
         size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
         self.cache_bytes = 2 * len(self.layers) * groups * size * model.dtype.itemsize
 
     def weights_changed(self) -> None:
-        self._packed = None
+        self._stale = True
 
     def compact(self) -> None:
         for projection in self.projections:
@@ -65,25 +66,23 @@ class TunedEngine(Engine):
             return None
         allowed = int(self.budget.memory / (4 * sum(self._reel.widths.values())))
         if not self.settings.memory_gb:
-            # Unless told how much it may take, keep about as many tokens as a plain micro-batch would.
-            allowed = min(allowed, max(self.budget.tokens, 6 * (sum(map(len, prompts)) // len(prompts) + max_tokens)))
+            sequence = sum(map(len, prompts)) // len(prompts) + max_tokens
+            allowed = min(allowed, max(self.budget.tokens, _SEQUENCES_KEPT * sequence))
         nodes, sampled = count_nodes(prompts), len(prompts) * max_tokens
-        # A token past the allowance still needs room, in the layers' outputs and in one layer's backward pass.
-        detailed = allowed - max(0, nodes + sampled // 2 - allowed) // 3
-        if detailed <= allowed // 4:
+        detailed = allowed - int(_OUTPUTS_ONLY_COST * max(0, nodes + sampled // 2 - allowed))
+        if detailed <= allowed // _LONGEST_TAPE:
             return None
-        capacity = min(4 * allowed, nodes + sampled)
+        capacity = min(_LONGEST_TAPE * allowed, nodes + sampled)
         rows = dict.fromkeys(self._reel.widths, min(detailed, capacity)) | dict.fromkeys(self.layers, capacity)
         return self._reel.tape(capacity, rows)
 
     @contextmanager
-    def _patched(self, tape: Tape | None, rows: Tensor | None = None, packed: bool = False) -> Iterator[None]:
+    def _patched(self, tape: Tape | None, rows: Tensor | None = None) -> Iterator[None]:
         """Outside this block the model is untouched, and so remains the plain twin of this path."""
-        if self._packed != packed:
-            self._packed = None
+        if self._stale:
             for projection in self.projections:
-                projection.refresh(packed)
-            self._packed = packed
+                projection.refresh()
+            self._stale = False
         forwards: list[tuple[Any, Callable]] = [pair for each in self.projections for pair in each.forwards()]
         if tape or (self.settings.gradient_checkpointing and torch.is_grad_enabled()):
             forwards += [(layer, partial(self._layer, layer, layer.forward)) for layer in self.layers]
@@ -112,21 +111,23 @@ class TunedEngine(Engine):
         return self.model.base_model(**inputs, use_cache=False, attend=attend).last_hidden_state[0]
 
     def forwards(self, sequences: Sequence[Tokens], tape: Tape | None) -> Iterator[Forward]:
-        rows = tape.locate(TokenTree(sequences)) if tape and sequences else None
-        whole = [list(range(len(sequences)))]
-        for part in partition(sequences, self.budget.tokens) if rows is None else whole:
-            tree = TokenTree([sequences[index] for index in part])
-            with self._patched(None if rows is None else tape, rows):
-                yield Forward(
-                    part, self.run(tree.tokens, tree.positions, TreeAttention(tree, 0, len(tree))), tree.paths
-                )
+        if tape and sequences and (rows := tape.locate(tree := TokenTree(sequences))) is not None:
+            with self._patched(tape, rows):
+                yield self._forward(list(range(len(sequences))), tree)
+            return
+        for part in partition(sequences, self.budget.tokens):
+            with self._patched(None):
+                yield self._forward(part, TokenTree([sequences[index] for index in part]))
+
+    def _forward(self, indices: list[int], tree: TokenTree) -> Forward:
+        return Forward(indices, self.run(tree.tokens, tree.positions, TreeAttention(tree, 0, len(tree))), tree.paths)
 
     @contextmanager
     def decoder(self, prompts: list[Tokens], rollouts: int, max_tokens: int, tape: Tape | None) -> Iterator[Decoder]:
         shared = min(common_length(prompts[0], prompts[-1]), min(map(len, prompts)) - 1)
         row_bytes = (max(map(len, prompts)) - shared + max_tokens) * self.cache_bytes
         capacity = max(1, min(rollouts, self.budget.rows, int(self.budget.memory / row_bytes)))
-        with self._patched(tape, packed=max_tokens >= _WORTH_PACKING), torch.inference_mode():
+        with self._patched(tape), torch.inference_mode():
             yield _TreeDecoder(self, DecodeCache(shared, capacity, max_tokens, self.device), tape)
 
 

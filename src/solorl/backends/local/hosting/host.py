@@ -33,7 +33,7 @@ _ENGINES_KEPT, _TAPES_KEPT = 2, 4
 
 @dataclass
 class _Stage:
-    """An engine for one rank. Adapters take turns in it, since each engine may hold a merged copy of the model."""
+    """An engine for one rank. Adapters take turns in it, since each engine may hold a packed copy of the model."""
 
     policy: Any
     engine: Engine

@@ -1,0 +1,78 @@
+"""torch's private kernels give the plain results, and are done without where they are missing."""
+
+import pytest
+import torch
+
+from solorl.backends.local import attention, products
+from solorl.records import Datum
+from tests import tiny
+from tests.backends.local.test_architectures import assert_matches_plain, open_learner, requests
+from tests.backends.local.test_memory import open_with
+
+needs_fbgemm = pytest.mark.skipif(not products._works(products._by_fbgemm), reason="this build of torch has no FBGEMM")
+
+
+@needs_fbgemm
+@pytest.mark.parametrize("stored", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("spread", [0.01, 0.3, 100.0])
+@pytest.mark.parametrize("rows", [1, 13, 500])
+def test_a_weight_held_in_16_bits_is_multiplied_as_exactly_as_in_float32(stored, spread, rows):
+    torch.manual_seed(rows)
+    weight, bias, inputs = (torch.randn(70, 300) * spread).to(stored).float(), torch.randn(70), torch.randn(rows, 300)
+    exact = inputs.double() @ weight.double().T + bias
+    error = torch.dist(products.pack_halved(weight, bias)(inputs).double(), exact)
+    assert error < 5 * torch.finfo(torch.float32).eps * exact.norm()
+
+
+@pytest.mark.parametrize(("stored", "spread"), [(torch.float32, 1.0), (torch.bfloat16, 1e-6), (torch.bfloat16, 1e6)])
+def test_a_weight_that_16_bits_would_change_is_not_held_so(stored, spread):
+    torch.manual_seed(0)
+    assert products.pack_halved((torch.randn(70, 300) * spread).to(stored).float(), None) is None
+
+
+@pytest.mark.parametrize("architecture", tiny.TUNED)
+def test_a_bfloat16_checkpoint_is_held_so_and_gives_plain_logprobs_and_gradients(architecture):
+    learner = open_learner(architecture, stored=torch.bfloat16)
+    assert any(weight.dtype == torch.bfloat16 for weight in learner.policy.parameters())
+    assert_matches_plain(learner, requests())
+
+
+@pytest.mark.parametrize("architecture", ["llama", "gpt2"])
+def test_holding_weights_in_bfloat16_changes_no_bit_of_the_plain_model(architecture):
+    model = tiny.model(architecture)
+    for weight in model.parameters():
+        weight.data = weight.data.bfloat16().float()
+    with torch.no_grad():
+        before = tiny.plain_logprobs(model, (5, 6), (7, 8))
+    assert torch.equal(tiny.plain_logprobs(open_with(model).policy, (5, 6), (7, 8)), before)
+
+
+@pytest.mark.parametrize("rank", [4, 0])
+def test_packed_weights_follow_an_update_and_the_starting_model_does_not(rank):
+    learner, datum = open_learner("llama", rank, stored=torch.bfloat16), Datum((5, 6), (7, 8), (1, 1), (0, 0), ())
+    before = learner.logprobs([datum], 1.0, initial=bool(rank))
+    assert_matches_plain(learner, requests())
+    learner.step(0.0, 1e-2)
+    assert_matches_plain(learner, requests(1))
+    assert (learner.logprobs([datum], 1.0, initial=bool(rank)) == before) == bool(rank)
+
+
+@pytest.mark.parametrize("missing", [1, 2])
+def test_decoding_goes_on_where_weights_cannot_be_packed(monkeypatch, missing):
+    packers = [(torch.ops.quantized, "linear_prepack_fp16"), (torch.ops.mkldnn, "_reorder_linear_weight")]
+    for library, name in packers[:missing]:
+        monkeypatch.setattr(library, name, None)
+    products._works.cache_clear()
+    try:
+        assert_matches_plain(open_learner("qwen2", stored=torch.bfloat16), requests())
+        assert not products._works(products._by_fbgemm)
+    finally:
+        products._works.cache_clear()
+
+
+@pytest.mark.parametrize("architecture", ["llama", "mistral", "gpt2"])
+def test_attention_without_the_fused_kernel_as_on_a_gpu_is_the_same(monkeypatch, architecture):
+    monkeypatch.setattr(attention, "_FUSED", None)
+    learner = open_learner(architecture)
+    assert learner.describe()["path"] == "tuned"
+    assert_matches_plain(learner, requests())
