@@ -72,9 +72,15 @@ def test_identical_results_show_equivalence_only_on_enough_items(seeds, items, v
     result = compare(np.ones((seeds, items)), np.ones((seeds, items)))
     assert result.verdict == verdict
     assert result.low < 0 < result.high
-    assert ("check that they are separate runs" in result.sentence) == (seeds > 1)
+    assert "Every score is 1, so these items may be too hard or too easy" in result.sentence
+    assert "separate runs" not in result.sentence
     if verdict == "inconclusive":
         assert "390 items would settle it" in result.sentence
+
+
+def test_seeds_that_are_copies_of_one_run_are_doubted():
+    scores = np.tile(np.arange(40) % 2, (3, 1)).astype(float)
+    assert "check that they are separate runs" in compare(scores, np.ones((3, 40))).sentence
 
 
 def test_row_order_does_not_move_the_betting_interval():

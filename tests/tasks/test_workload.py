@@ -55,6 +55,12 @@ def test_a_split_leaves_no_copy_of_a_held_out_problem_in_training(tiny_model):
     assert any("Duplicates" in note for note in made.notes)
 
 
+@pytest.mark.parametrize(("count", "keys", "noted"), [(40, {}, True), (40, {"eval_size": 4}, False), (200, {}, False)])
+def test_a_split_too_small_to_measure_with_is_reported_unless_it_was_asked_for(tiny_model, count, keys, noted):
+    notes = workload(tiny_model, train=runs.problems(count), **keys).notes
+    assert any("only 4, so accuracy moves in steps of 25 points" in note for note in notes) == noted
+
+
 def test_overlap_between_train_and_eval_is_reported(tiny_model):
     made = workload(tiny_model, train=runs.problems(10), eval=runs.problems(12)[7:])
     assert any(note.startswith("3 of 5 evaluation problems") for note in made.notes)

@@ -120,6 +120,18 @@ def test_a_step_with_nothing_to_learn_leaves_the_weights_and_says_what_to_change
     assert warning in caplog.text
 
 
+def test_an_arm_gives_each_warning_once_for_all_its_seeds(tiny_model, tmp_path, caplog):
+    keys = dict(steps=2, experiment={"seeds": [0, 1], "preflight": False}, arms={"a": {}, "b": {"optimizer.lr": 1e-3}})
+    solorl.compare(runs.recipe(tiny_model, **keys), tmp_path, rewards=[constant])
+    assert caplog.text.count("every advantage is zero") == 2
+
+
+def test_a_loss_that_is_no_function_is_refused_before_any_work(tiny_model, tmp_path):
+    with pytest.raises(solorl.InputError, match=r"loss\.type: math:pi is not a function"):
+        solorl.train(runs.recipe(tiny_model, loss__type="math:pi"), tmp_path / "run")
+    assert not (tmp_path / "run").exists()
+
+
 def test_a_step_may_be_larger_than_the_kernels_window(tiny_model, tmp_path):
     rows = train(tiny_model, tmp_path, steps=2, rollouts=512, sampling__max_tokens=1, baseline__type="kernel").metrics
     assert all(row["updated_rollouts"] == 512 and row["effective_neighbors"] > 100 for row in rows)

@@ -96,7 +96,7 @@ def decide(
         sentence="",
         bounds=(float(bounds[0]), float(bounds[1])),
     )
-    parts = [_finding(result), _scope(result, table)]
+    parts = [_finding(result), _scope(result, table, scores)]
     if result.verdict == "inconclusive":
         parts.append(_way_to_settle(result, table, reach))
     return replace(result, sentence=" ".join(parts))
@@ -191,12 +191,15 @@ def _finding(result: Comparison) -> str:
     return finding
 
 
-def _scope(result: Comparison, table: np.ndarray) -> str:
+def _scope(result: Comparison, table: np.ndarray, scores: np.ndarray) -> str:
     items = f"{result.items:,} item{'s' * (result.items > 1)}"
     if result.seeds == 1:
-        return f"This is about these checkpoints, on {items}; a verdict on the methods takes several seeds."
-    scope = f"This is about the methods, over {result.seeds} seeds and {items}."
-    if (table == table[0]).all():
+        scope = f"This is about these checkpoints, on {items}; a verdict on the methods takes several seeds."
+    else:
+        scope = f"This is about the methods, over {result.seeds} seeds and {items}."
+    if scores.min() == scores.max():
+        scope += f" Every score is {scores.min():g}, so these items may be too hard or too easy to show a difference."
+    elif result.seeds > 1 and (table == table[0]).all():
         scope += " Every seed gave the same differences, so check that they are separate runs."
     return scope
 

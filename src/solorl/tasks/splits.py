@@ -15,7 +15,7 @@ from solorl.tasks.settings import TaskSettings
 from solorl.tasks.task import Task, blaming, checked_prompt
 
 _GSM8K = "hf://openai/gsm8k:main"
-_LARGEST_SPLIT = 1000
+_LARGEST_SPLIT, _SMALL_SPLIT = 1000, 20
 
 
 class Split(Sequence[Problem]):
@@ -70,6 +70,11 @@ def load_splits(
     notes = [] if settings.name in GENERATORS and settings.train is None else list(train.source.notes)
     if eval_source is None:
         train, held_out = _hold_out(train, settings.eval_size)
+        if settings.eval_size is None and len(held_out) < _SMALL_SPLIT:
+            notes.append(
+                f"A tenth of the problems is held out, which is only {len(held_out)}, so accuracy moves in steps of "
+                f"{100 / len(held_out):.0f} points. Add problems, raise task.eval_size, or name a file in task.eval."
+            )
     else:
         held_out = Split(read(eval_source, "test")).sample(settings.eval_size)
         notes += held_out.source.notes

@@ -36,6 +36,8 @@ class Context:
     """Evaluations of untrained models by evaluator and checkpoint, which an experiment needs only once."""
     evaluating_untrained: threading.Lock = field(default_factory=threading.Lock)
     """Runs that go side by side wait for the first one's evaluation."""
+    warned: set[tuple[Path, str]] = field(default_factory=set)
+    """The warnings given so far, by the folder above the run's: an arm's seeds need only one."""
 
 
 def train_run(setup: Setup, folder: Path, context: Context, start: Path | None = None) -> dict[str, Any]:
@@ -57,7 +59,6 @@ class Run:
         self.session = RunSession(
             self.recipe.backend, self.setup.blueprint, context.stop, self.journal, start, self._restored
         )
-        self._warned: set[str] = set()
         self._nonfinite_steps = 0
 
     def complete(self) -> dict[str, Any]:
@@ -155,8 +156,8 @@ class Run:
     def _report(self, row: dict[str, Any]) -> None:
         self._tell("step", **row)
         for warning in warnings_for(row, self.setup.workload.needs_ending or self.recipe.loss.mask_truncated):
-            if warning not in self._warned:
-                self._warned.add(warning)
+            if (key := (self.folder.parent, warning)) not in self.context.warned:
+                self.context.warned.add(key)
                 logger.warning("Step %d: %s", row["step"], warning)
         self._nonfinite_steps = self._nonfinite_steps + 1 if row["nonfinite_updates"] else 0
         advice = "The last good weights are kept. Check the reward's scale, or lower optimizer.lr."

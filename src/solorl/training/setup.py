@@ -9,6 +9,7 @@ from solorl.algorithms.baselines import Baseline
 from solorl.algorithms.curricula import Curriculum
 from solorl.backends.protocol import Decoding
 from solorl.backends.settings import Blueprint
+from solorl.errors import InputError
 from solorl.models import pretrained
 from solorl.records import fingerprint
 from solorl.settings import Settings
@@ -36,6 +37,11 @@ class Setup:
             for_update=not recipe.curriculum.drop_uniform_groups,
         )
         self.new_curriculum()
+        if plugins.is_reference(recipe.loss.type) and not callable(plugins.load(recipe.loss.type)):
+            raise InputError(
+                f"loss.type: {recipe.loss.type} is not a function. "
+                "Name one that takes logprobs, sampler_logprobs and advantages."
+            )
         recipe.backend.check(self.blueprint, self.decoding)
         self.identity: dict[str, Any] = json.loads(json.dumps(self._identity(), default=plugins.identity))
 
