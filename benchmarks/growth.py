@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 from workloads import LEARNING_RATE, MODEL, peak_memory
 
+from solorl import process
 from solorl.backends.local.settings import LocalSettings
 from solorl.backends.protocol import Decoding, Request, Update
 from solorl.backends.settings import Blueprint, OptimizerSettings
@@ -61,6 +62,7 @@ def neighbor() -> None:
 
 
 def logits() -> None:
+    process.tune()
     import torch
 
     from solorl.backends.local.head import Head

@@ -52,6 +52,7 @@ def experiment(shared, tmp_path_factory):
 def test_two_steps_of_each_arm_train_and_evaluate(experiment, shared, arm):
     run = experiment.folder / arm / "seed-0"
     metrics = runs.rows(run / "metrics.jsonl")
+    assert '"path": "tuned"' in (run / "manifest.json").read_text()
     assert [(row["step"], row["rollouts"]) for row in metrics] == [(1, 4), (2, 4)]
     assert all(row["gradient_norm"] > 0 and row["logprob_gap"] < 1e-3 for row in metrics)
     assert all(b.any() for name, b in load_file(run / "final/adapter_model.safetensors").items() if "lora_B" in name)

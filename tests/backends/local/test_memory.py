@@ -1,5 +1,8 @@
 """The engine does no more work, and holds no more, than it must. Sizes are counted, never timed."""
 
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 import torch
@@ -58,6 +61,28 @@ def test_logits_exist_a_chunk_at_a_time(frozen):
     assert largest.elements < 60 * 150_000
     assert sum(saved) < 150_000
     assert logprobs.tolist() == pytest.approx(layer(hidden).log_softmax(-1).diagonal().tolist(), abs=1e-4)
+
+
+PEAK_OF_LOGITS = """
+import resource, sys
+from solorl import process
+process.tune()
+import numpy as np, torch
+from solorl.backends.local.head import Head
+
+rows, dtype = 1500, getattr(torch, sys.argv[1])
+head = Head(torch.nn.Linear(4, 150_000, bias=False, dtype=dtype).requires_grad_(False))
+hidden, before = torch.randn(rows, 4, dtype=dtype, requires_grad=True), resource.getrusage(0).ru_maxrss
+head.logprobs(hidden, np.arange(rows), list(range(rows)), 1.0).sum().backward()
+print((resource.getrusage(0).ru_maxrss - before) * 1024)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="it is about glibc's heap")
+@pytest.mark.parametrize("dtype, limit", [("float32", 2e8), ("bfloat16", 5.5e8)])
+def test_chunks_of_logits_do_not_pile_up_in_the_heap(dtype, limit):
+    assert int(subprocess.check_output([sys.executable, "-c", PEAK_OF_LOGITS, dtype])) < limit
 
 
 def test_no_mask_is_quadratic_in_the_batch():

@@ -11,7 +11,8 @@ from torch.utils.checkpoint import checkpoint
 from solorl.backends.local.products import multiply, pack_halved
 from solorl.errors import BackendError
 
-CHUNK_LOGITS = {"cpu": 1 << 23, "cuda": 1 << 26}
+_CHUNK_BYTES = {"cpu": 32 << 20, "cuda": 128 << 20}
+"""At least this many. On a CPU that is too large for glibc's heap, which chunk after chunk would fragment by GBs."""
 _BLOCK, _FEW_ROWS = 256, 64
 
 
@@ -20,7 +21,7 @@ class Head:
 
     def __init__(self, layer: Any, transform: Callable[[Tensor], Tensor] | None = None) -> None:
         self.layer, self.transform = layer, transform
-        self.chunk_rows = max(1, CHUNK_LOGITS[layer.weight.device.type] // layer.weight.shape[0])
+        self.chunk_rows = -(-_CHUNK_BYTES[layer.weight.device.type] // layer.weight[:, 0].nbytes)
         plain = not transform and layer.weight.is_cpu and layer.weight.dtype == torch.float32
         self._workspace = torch.empty(self.chunk_rows, layer.weight.shape[0]) if plain else None
         self._halved = pack_halved(layer.weight, layer.bias) if plain and not layer.weight.requires_grad else None
@@ -38,7 +39,7 @@ class Head:
         if self._workspace is None or torch.is_grad_enabled() or len(hidden) <= _FEW_ROWS:
             logits = self.logits(hidden)
             return logits if temperature in (0, 1) else logits / temperature
-        # New tensors of this size for each chunk would fragment the heap by many times as much.
+        # A new tensor of this size would cost a page fault for every 4 KB.
         logits = torch.mm(hidden, self.layer.weight.T, out=self._workspace[: len(hidden)])
         if self.layer.bias is not None:
             logits += self.layer.bias
