@@ -15,8 +15,9 @@ _LARGEST_ON_HEAP = 32 << 20
 def tune() -> None:
     """Call this before torch is imported: it reads the variables once, as it loads."""
     # Idle OpenMP threads spin for milliseconds by default, which starves the working one beside a busy process.
+    # With much less than this, they fall asleep between one small product and the next.
     if "OMP_WAIT_POLICY" not in os.environ:
-        os.environ.setdefault("GOMP_SPINCOUNT", "3000")
+        os.environ.setdefault("GOMP_SPINCOUNT", "10000")
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     # By default glibc hands each large tensor back to the kernel, and pays a page fault per 4 KB of the next.
     _mallopt(_M_MMAP_THRESHOLD, _LARGEST_ON_HEAP)

@@ -11,6 +11,7 @@ from typing import Annotated, Any
 import typer
 
 import solorl
+from solorl import process
 from solorl.cli import data, export, recipe, report, runs, serve, verdict
 from solorl.errors import SolorlError, Stopped
 from solorl.reporting.formats import printable
@@ -81,6 +82,7 @@ for _name, _command in COMMANDS.items():
 
 
 def main() -> None:
+    process.tune()  # before a user's reward file can import torch
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # for text that the terminal's encoding lacks
     app(prog_name="solorl")
