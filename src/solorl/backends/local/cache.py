@@ -134,11 +134,12 @@ def _read(
     """query: [rows, heads, size], states: [2, sets, kv heads, keys, size] -> as `attend_in_part`, by row and head."""
     (_, heads, size), (_, sets, groups, _, _) = query.shape, states.shape
     seated = query.index_select(0, seating[0]) if seating else query
+    key, value = states.unbind()
     if seated.shape[0] == sets:
         # With one row to a set, the heads that read the same keys are multiplied together in the place of rows.
-        output, total = attend_in_part(seated.view(sets, groups, -1, size), *states.unbind(), mask, scale, cap)
+        output, total = attend_in_part(seated.view(sets, groups, -1, size), key, value, mask, scale, cap)
     else:
         seated = seated.view(sets, -1, heads, size).transpose(1, 2)
-        output, total = (each.transpose(1, 2) for each in attend_in_part(seated, *states.unbind(), mask, scale, cap))
+        output, total = (each.transpose(1, 2) for each in attend_in_part(seated, key, value, mask, scale, cap))
     output, total = output.reshape(-1, heads, size), total.reshape(-1, heads)
     return (output.index_select(0, seating[1]), total.index_select(0, seating[1])) if seating else (output, total)
