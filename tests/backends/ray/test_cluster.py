@@ -134,11 +134,13 @@ def test_the_users_files_and_weights_need_only_be_on_the_driver(cluster, tiny_mo
 
 class TestFaults:
     @pytest.fixture(scope="class")
-    def recipe(self, cluster, tiny_model):
+    @classmethod
+    def recipe(cls, cluster, tiny_model):
         return on_ray(cluster, tiny_model, steps=5, optimizer__type=SABOTEUR)
 
     @pytest.fixture(scope="class")
-    def undisturbed(self, cluster, recipe):
+    @classmethod
+    def undisturbed(cls, cluster, recipe):
         solorl.train(recipe, cluster.private / "undisturbed", quiet=True)
         assert len({worker.ppid() for worker in cluster.workers()}) == 2, "a worker on each node"
         return runs.weights(cluster.private / "undisturbed")
