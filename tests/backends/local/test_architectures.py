@@ -16,6 +16,7 @@ from tests import tiny
 
 STOPS = tuple(range(2, 40))
 TEMPERATURE = 0.7
+on_both_kernels = pytest.mark.parametrize("native", [True, False], ids=["native", "torch"])
 
 
 def open_learner(architecture, rank=4, stored=torch.float32, **settings):
@@ -30,6 +31,8 @@ def open_learner(architecture, rank=4, stored=torch.float32, **settings):
     for name, weight in policy.named_parameters():
         if "lora_B" in name or name.endswith("bias"):
             torch.nn.init.normal_(weight, std=0.05)
+        elif name.endswith("norm.weight"):
+            weight.data += 0.2 * torch.randn_like(weight)
     blueprint = Blueprint(ModelSettings(name="tiny"), OptimizerSettings(), 0)
     return LocalLearner(blueprint, LocalSettings(device="cpu", **settings), policy)
 
@@ -82,9 +85,10 @@ def test_every_tuned_architecture_is_tested():
 @pytest.mark.parametrize("architecture", tiny.TUNED)
 @pytest.mark.parametrize("rank", [4, 0])
 @pytest.mark.parametrize("reuse", [True, False])
-def test_the_tuned_path_gives_plain_logprobs_and_gradients(architecture, rank, reuse):
-    learner = open_learner(architecture, rank, reuse_activations=reuse)
-    assert learner.describe()["path"] == "tuned"
+@on_both_kernels
+def test_the_tuned_path_gives_plain_logprobs_and_gradients(architecture, rank, reuse, native):
+    learner = open_learner(architecture, rank, reuse_activations=reuse, native_kernels=native)
+    assert learner.describe().items() >= {"path": "tuned", "kernels": "native" if native else "torch"}.items()
     assert_matches_plain(learner, requests())
 
 
@@ -102,8 +106,10 @@ def test_gradient_checkpointing_changes_no_gradient(architecture):
 
 
 @pytest.mark.parametrize("seed", range(8))
-def test_any_budget_and_any_shape_of_batch_give_the_plain_gradient(seed):
+@on_both_kernels
+def test_any_budget_and_any_shape_of_batch_give_the_plain_gradient(seed, native):
     random = np.random.default_rng(seed)
-    learner = open_learner("qwen3", token_budget=int(random.integers(3, 200)), reuse_activations=bool(seed % 4))
+    budget = int(random.integers(3, 200))
+    learner = open_learner("qwen3", token_budget=budget, reuse_activations=bool(seed % 4), native_kernels=native)
     learner.engine.budget.rows = int(random.integers(1, 9))
     assert_matches_plain(learner, requests(seed, int(random.choice([0, 1, 90])), int(random.choice([2, 80]))), 40)

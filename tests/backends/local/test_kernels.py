@@ -6,7 +6,7 @@ import torch
 from solorl.backends.local import attention, products
 from solorl.records import Datum
 from tests import tiny
-from tests.backends.local.test_architectures import assert_matches_plain, open_learner, requests
+from tests.backends.local.test_architectures import assert_matches_plain, on_both_kernels, open_learner, requests
 from tests.backends.local.test_memory import open_with
 
 needs_fbgemm = pytest.mark.skipif(not products._works(products._by_fbgemm), reason="this build of torch has no FBGEMM")
@@ -31,8 +31,9 @@ def test_a_weight_that_16_bits_would_change_is_not_held_so(stored, spread):
 
 
 @pytest.mark.parametrize("architecture", tiny.TUNED)
-def test_a_bfloat16_checkpoint_is_held_so_and_gives_plain_logprobs_and_gradients(architecture):
-    learner = open_learner(architecture, stored=torch.bfloat16)
+@on_both_kernels
+def test_a_bfloat16_checkpoint_is_held_so_and_gives_plain_logprobs_and_gradients(architecture, native):
+    learner = open_learner(architecture, stored=torch.bfloat16, native_kernels=native)
     assert any(weight.dtype == torch.bfloat16 for weight in learner.policy.parameters())
     assert_matches_plain(learner, requests())
 
@@ -48,8 +49,10 @@ def test_holding_weights_in_bfloat16_changes_no_bit_of_the_plain_model(architect
 
 
 @pytest.mark.parametrize("rank", [4, 0])
-def test_packed_weights_follow_an_update_and_the_starting_model_does_not(rank):
-    learner, datum = open_learner("llama", rank, stored=torch.bfloat16), Datum((5, 6), (7, 8), (1, 1), (0, 0), ())
+@on_both_kernels
+def test_packed_weights_follow_an_update_and_the_starting_model_does_not(rank, native):
+    learner = open_learner("llama", rank, stored=torch.bfloat16, native_kernels=native)
+    datum = Datum((5, 6), (7, 8), (1, 1), (0, 0), ())
     before = learner.logprobs([datum], 1.0, initial=bool(rank))
     assert_matches_plain(learner, requests())
     learner.step(0.0, 1e-2)
@@ -64,7 +67,7 @@ def test_decoding_goes_on_where_weights_cannot_be_packed(monkeypatch, missing):
         monkeypatch.setattr(library, name, None)
     products._works.cache_clear()
     try:
-        assert_matches_plain(open_learner("qwen2", stored=torch.bfloat16), requests())
+        assert_matches_plain(open_learner("qwen2", stored=torch.bfloat16, native_kernels=False), requests())
         assert not products._works(products._by_fbgemm)
     finally:
         products._works.cache_clear()
@@ -73,6 +76,6 @@ def test_decoding_goes_on_where_weights_cannot_be_packed(monkeypatch, missing):
 @pytest.mark.parametrize("architecture", ["llama", "mistral", "gpt2"])
 def test_attention_without_the_fused_kernel_as_on_a_gpu_is_the_same(monkeypatch, architecture):
     monkeypatch.setattr(attention, "_FUSED", None)
-    learner = open_learner(architecture)
+    learner = open_learner(architecture, native_kernels=False)
     assert learner.describe()["path"] == "tuned"
     assert_matches_plain(learner, requests())

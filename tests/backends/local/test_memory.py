@@ -20,7 +20,7 @@ from solorl.errors import BackendError
 from solorl.models.settings import ModelSettings
 from solorl.records import Datum, Loss
 from tests import tiny
-from tests.backends.local.test_architectures import assert_matches_plain, open_learner, requests
+from tests.backends.local.test_architectures import assert_matches_plain, on_both_kernels, open_learner, requests
 
 
 class Largest(TorchDispatchMode):
@@ -109,8 +109,9 @@ def test_each_prefix_is_computed_once_and_zero_advantages_not_at_all():
 
 
 @pytest.mark.parametrize("architecture", ["llama", "gemma2", "gpt2", "phi"])
-def test_a_tape_that_holds_only_some_rows_gives_the_plain_gradient(architecture):
-    learner, batch = open_learner(architecture, token_budget=8), requests(shared=0)
+@on_both_kernels
+def test_a_tape_that_holds_only_some_rows_gives_the_plain_gradient(architecture, native):
+    learner, batch = open_learner(architecture, token_budget=90, native_kernels=native), requests(shared=0)
     batch = [Request(request.prompt_ids, seed) for seed, request in enumerate(batch * 3)]
     sampled_update(learner, batch, Decoding(8, 0.7, tuple(range(2, 40)), for_update=True))
     tape = learner._kept[1]
@@ -130,9 +131,11 @@ def test_a_tape_that_overflows_is_done_without():
 
 
 @pytest.mark.parametrize("stored", [torch.float32, torch.bfloat16])
-def test_a_replayed_update_has_the_live_ones_bits(stored):
-    live, replaying = (open_learner("llama", stored=stored, token_budget=16) for _ in range(2))
+@on_both_kernels
+def test_a_replayed_update_has_the_live_ones_bits(stored, native):
+    live, replaying = (open_learner("llama", stored=stored, token_budget=160, native_kernels=native) for _ in range(2))
     update = sampled_update(live, requests(), Decoding(30, 0.7, (2, 3), for_update=True))
+    assert not live._kept[1].overflowed
     assert torch.equal(gradient_of(live, update), gradient_of(replaying, update))
 
 

@@ -1,15 +1,45 @@
 """Keys and values for decoding, in three tiers, so that a shared prefix is stored and read once."""
 
+from collections.abc import Iterator
+from typing import NamedTuple, Protocol
+
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from solorl.backends.local.attention import additive, attend_in_part
+from solorl.backends.local.attention import Attend, TreeAttention, additive, attend_in_part
+from solorl.backends.tree import TokenTree
 
 _FIRST_ROOM = 16
 Seating = tuple[Tensor, Tensor]
 """The row in each seat, and the seat of each row."""
+
+
+class Room(NamedTuple):
+    """The most rows at once, and the most tokens: shared by all prompts, in the rest of one, and sampled after it."""
+
+    rows: int
+    shared: int
+    rest: int
+    sampled: int
+    device: torch.device
+
+
+class Cache(Attend, Protocol):
+    """Keys and values of rows that grow. Called as attention, it serves the tokens that `extend` laid out."""
+
+    def prefill(self, tree: TokenTree, pieces: list[slice]) -> Iterator[Attend]:
+        """Add a row for each of the tree's sequences, and yield the attention for each piece of its nodes.
+
+        The pieces start after the shared prefix, if that is known.
+        """
+
+    def branch(self, parents: np.ndarray) -> None:
+        """Make row i a copy of the row `parents[i]`."""
+
+    def extend(self) -> np.ndarray:
+        """Lay out one more token for every row, and return its position."""
 
 
 class DecodeCache:
@@ -19,8 +49,8 @@ class DecodeCache:
     [2, prompts, kv heads, tokens, size] and `own` is [2, slots, kv heads, tokens, size]. Row i lives in slot i.
     """
 
-    def __init__(self, shared_length: int, slots: int, max_tokens: int, device: torch.device) -> None:
-        self.shared_length, self.slots, self.max_tokens, self.device = shared_length, slots, max_tokens, device
+    def __init__(self, room: Room) -> None:
+        self.slots, self.shared_length, _, self.max_tokens, self.device = room
         self.shared: dict[int, Tensor] = {}
         self.prompts: dict[int, Tensor] = {}
         self.own: dict[int, Tensor] = {}
@@ -31,7 +61,13 @@ class DecodeCache:
     def _tensor(self, values: np.ndarray) -> Tensor:
         return torch.as_tensor(values, device=self.device)
 
-    def add_prompts(self, pool: dict[int, Tensor], paths: list[np.ndarray]) -> None:
+    def prefill(self, tree: TokenTree, pieces: list[slice]) -> Iterator[Attend]:
+        pool = {layer: pad(states, (0, 0, 0, len(tree) - self.shared_length)) for layer, states in self.shared.items()}
+        for piece in pieces:
+            yield TreeAttention(tree, piece.start, piece.stop, pool)
+        self._add_prompts(pool, tree.paths)
+
+    def _add_prompts(self, pool: dict[int, Tensor], paths: list[np.ndarray]) -> None:
         """Add a row for each prompt, whose nodes are `paths[i]` in a prefill's pool. Empties the pool."""
         self._drop_unused_prompts()
         rests = [path[self.shared_length :] for path in paths]
@@ -60,7 +96,7 @@ class DecodeCache:
             self.prompts[layer] = states[:, :, :, :width].index_select(1, self._tensor(used))
 
     def branch(self, parents: np.ndarray) -> None:
-        """Make row i a copy of the row `parents[i]`. Only the rows that change their slot are copied."""
+        """Only the rows that change their slot are copied."""
         self.row_prompts, self.row_lengths = self.row_prompts[parents], self.row_lengths[parents]
         moved = np.flatnonzero(parents != np.arange(len(parents)))
         if length := self.row_lengths[moved].max(initial=0):
@@ -71,7 +107,6 @@ class DecodeCache:
             self._drop_unused_prompts()
 
     def extend(self) -> np.ndarray:
-        """Lay out one more token for every row, and return its position."""
         rows = len(self.row_prompts)
         self.row_lengths = self.row_lengths + 1
         self._length = int(self.row_lengths.max())

@@ -9,8 +9,11 @@ import torch
 from solorl.backends.local.batched import BatchedEngine
 from solorl.backends.local.engine import Engine
 from solorl.backends.local.generation import generate
+from solorl.backends.local.kernels import NATIVE, TORCH
+from solorl.backends.local.native import library
+from solorl.backends.local.native.attention import SIZE_MULTIPLE
 from solorl.backends.local.settings import LocalSettings
-from solorl.backends.local.tuned import ARCHITECTURES, TunedEngine
+from solorl.backends.local.tuned import ARCHITECTURES, TunedEngine, head_size
 from solorl.backends.protocol import Decoding, Request
 
 logger = logging.getLogger(__name__)
@@ -26,7 +29,10 @@ def choose_engine(model: Any, settings: LocalSettings) -> Engine:
     candidates: dict[str, Callable[[], Engine]] = {"cached": lambda: BatchedEngine(model, settings, cached=True)}
     causal = not getattr(model.config, "use_bidirectional_attention", False)
     if settings.path == "auto" and model.config.model_type in ARCHITECTURES and causal:
-        candidates = {"tuned": lambda: TunedEngine(model, settings), **candidates}
+        candidates = {"tuned": lambda: TunedEngine(model, settings, TORCH), **candidates}
+        suited = model.device.type == "cpu" and model.dtype == torch.float32
+        if settings.native_kernels and suited and not head_size(model.config) % SIZE_MULTIPLE and library.available():
+            candidates = {"native": lambda: TunedEngine(model, settings, NATIVE), **candidates}
     tolerance = 2e-3 if model.dtype == torch.float32 else 0.3
     for name, build in candidates.items():
         try:

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from solorl.backends.local.head import Head
+from solorl.backends.local.kernels import TORCH, Kernels
 from solorl.backends.local.settings import LocalSettings
 from solorl.backends.local.tape import Tape
 from solorl.records import Datum, Tokens
@@ -95,6 +96,7 @@ class Engine(ABC):
 
     path: str
     head: Head
+    kernels: Kernels = TORCH
 
     def __init__(self, model: Any, settings: LocalSettings) -> None:
         self.model, self.settings = model, settings

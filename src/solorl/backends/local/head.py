@@ -8,41 +8,42 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from solorl.backends.local.products import multiply, pack_halved
+from solorl.backends.local.kernels import TORCH, Kernels
+from solorl.backends.local.products import multiply
 from solorl.errors import BackendError
 
 _CHUNK_BYTES = {"cpu": 32 << 20, "cuda": 128 << 20}
 """At least this many. On a CPU that is too large for glibc's heap, which chunk after chunk would fragment by GBs."""
-_BLOCK, _FEW_ROWS = 256, 64
+_BLOCK = 256
 
 
 class Head:
     """`transform` maps hidden states to logits, for a model that does more than multiply by its output layer."""
 
-    def __init__(self, layer: Any, transform: Callable[[Tensor], Tensor] | None = None) -> None:
-        self.layer, self.transform = layer, transform
+    def __init__(
+        self, layer: Any, transform: Callable[[Tensor], Tensor] | None = None, kernels: Kernels = TORCH
+    ) -> None:
+        self.layer, self.transform, self.kernels = layer, transform, kernels
         self.chunk_rows = -(-_CHUNK_BYTES[layer.weight.device.type] // layer.weight[:, 0].nbytes)
         plain = not transform and layer.weight.is_cpu and layer.weight.dtype == torch.float32
-        self._workspace = torch.empty(self.chunk_rows, layer.weight.shape[0]) if plain else None
-        self._halved = pack_halved(layer.weight, layer.bias) if plain and not layer.weight.requires_grad else None
+        self._product = kernels.pack_head(layer.weight, layer.bias) if plain else None
+        # A new tensor of this size would cost a page fault for every 4 KB.
+        self._workspace = layer.weight.new_empty(self.chunk_rows if plain else 0, layer.weight.shape[0])
 
     def logits(self, hidden: Tensor) -> Tensor:
         """hidden: [rows, width] -> [rows, vocabulary] in float32."""
         if self.transform:
             return self.transform(hidden).float()
-        if self._halved and not torch.is_grad_enabled():
-            return self._halved(hidden)
+        if self._product and not torch.is_grad_enabled():
+            return self._product(hidden, None)
         return multiply(hidden.to(self.layer.weight.dtype), self.layer.weight, self.layer.bias).float()
 
     def _tempered(self, hidden: Tensor, temperature: float) -> Tensor:
         """hidden: [rows, width] -> logits over the temperature [rows, vocabulary], until the next call."""
-        if self._workspace is None or torch.is_grad_enabled() or len(hidden) <= _FEW_ROWS:
+        if not self._product or torch.is_grad_enabled():
             logits = self.logits(hidden)
             return logits if temperature in (0, 1) else logits / temperature
-        # A new tensor of this size would cost a page fault for every 4 KB.
-        logits = torch.mm(hidden, self.layer.weight.T, out=self._workspace[: len(hidden)])
-        if self.layer.bias is not None:
-            logits += self.layer.bias
+        logits = self._product(hidden, self._workspace[: len(hidden)])
         return logits if temperature in (0, 1) else logits.div_(temperature)
 
     def table(self, hidden: Tensor, temperature: float) -> Tensor:
@@ -123,7 +124,7 @@ class _FrozenLogprobs(torch.autograd.Function):
     def forward(ctx: Any, head: Head, hidden: Tensor, places: Tensor, targets: Tensor, temperature: float) -> Tensor:
         table = head.table(hidden, temperature)
         logprobs = table[places, targets]
-        expected = table.exp_() @ head.layer.weight
+        expected = head.kernels.matmul(table.exp_(), head.layer.weight)
         ctx.rows = len(hidden)
         ctx.save_for_backward(places, (head.layer.weight[targets] - expected[places]) / (temperature or 1))
         return logprobs

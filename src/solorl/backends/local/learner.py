@@ -188,6 +188,7 @@ class LocalLearner:
         reported = {key: self.optimizer.defaults.get(key) for key in ("betas", "eps", "weight_decay")}
         return {
             "path": self.engine.path,
+            "kernels": self.engine.kernels.name,
             "device": self.device.type,
             "dtype": str(self.engine.model.dtype).removeprefix("torch."),
             "quantized": getattr(self.engine.model, "quantized", False),

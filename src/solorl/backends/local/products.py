@@ -1,14 +1,65 @@
 """Matrix products of a few rows with a large weight, which is what decoding on a CPU spends its time on."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
 Product = Callable[[Tensor], Tensor]
 """[rows, in] -> [rows, out], without a gradient."""
-_FEW_ROWS, _USUAL_ROWS = 384, 16
+HeadProduct = Callable[[Tensor, Tensor | None], Tensor]
+"""The same, and it may use the second tensor [rows, out] for its result."""
+_FEW_ROWS, _FEW_HEAD_ROWS, _USUAL_ROWS = 384, 64, 16
+
+
+class Linear(Protocol):
+    """Linear layers that read the same input, as one."""
+
+    def adapt(self, downs: Sequence[Tensor], ups: Sequence[Tensor]) -> None:
+        """Set each member's LoRA factors, [rank, in] and [out, rank], or give none."""
+
+    def __call__(self, inputs: Tensor) -> Tensor:
+        """[rows, in] -> the members' outputs side by side, without a gradient."""
+
+
+class PackedLinear:
+    """`weight` is its members' weights, of `widths` outputs each, one after another."""
+
+    def __init__(self, weight: Tensor, bias: Tensor | None, widths: Sequence[int], frozen: bool) -> None:
+        self._product, self._widths = (pack_halved(weight, bias) if frozen else None) or pack(weight, bias), [*widths]
+        self._ups: list[Tensor] = []
+
+    def adapt(self, downs: Sequence[Tensor], ups: Sequence[Tensor]) -> None:
+        self._ups = [up.T.contiguous() for up in ups]
+        if downs:
+            self._down = torch.cat([down.T for down in downs], 1)
+
+    def __call__(self, inputs: Tensor) -> Tensor:
+        output = self._product(inputs)
+        if self._ups:
+            lows = torch.mm(inputs, self._down).split_with_sizes([len(up) for up in self._ups], 1)
+            for part, low, up in zip(output.split_with_sizes(self._widths, 1), lows, self._ups, strict=True):
+                part.addmm_(low, up)
+        return output
+
+
+def pack_head(weight: Tensor, bias: Tensor | None) -> HeadProduct:
+    halved = None if weight.requires_grad else pack_halved(weight, bias)
+
+    def product(hidden: Tensor, out: Tensor | None) -> Tensor:
+        if out is None or len(hidden) <= _FEW_HEAD_ROWS:
+            return halved(hidden) if halved else multiply(hidden, weight, bias)
+        torch.mm(hidden, weight.T, out=out)
+        return out if bias is None else out.add_(bias)
+
+    return product
+
+
+def matmul(left: Tensor, right: Tensor, onto: Tensor | None = None) -> Tensor:
+    """The float32 product, added to `onto` if that is given. `right` may be held in bfloat16."""
+    return left @ right.float() if onto is None else onto.addmm_(left, right.float())
 
 
 def multiply(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

@@ -11,7 +11,8 @@ from torch import Tensor
 from torch.nn.utils import parametrize
 from transformers.pytorch_utils import Conv1D
 
-from solorl.backends.local.products import Product, pack, pack_halved
+from solorl.backends.local.kernels import Kernels
+from solorl.backends.local.products import Linear
 from solorl.backends.local.tape import Tape
 
 _SIBLINGS = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
@@ -38,7 +39,7 @@ class Member:
         self.module = module
         self.adapted = isinstance(module, lora.Linear)
         self.base = module.get_base_layer() if self.adapted else module
-        self.transposed = isinstance(self.base, Conv1D)
+        self.transposed, self._compacted = isinstance(self.base, Conv1D), False
         if self.adapted:
             self.scale = module.scaling["default"]
             self.parameters = [module.lora_A["default"].weight, module.lora_B["default"].weight]
@@ -53,6 +54,12 @@ class Member:
     def weight(self) -> Tensor:
         return self.base.weight.T if self.transposed else self.base.weight
 
+    @property
+    def stored(self) -> Tensor:
+        """`weight`, in bfloat16 if it is held so."""
+        held = self.base.parametrizations.weight.original if self._compacted else self.base.weight
+        return held.T if self.transposed else held
+
     def compact(self) -> None:
         """Most checkpoints are bfloat16. Beside its packed copy, such a frozen weight need not be held in float32."""
         weight = self.base.weight
@@ -61,12 +68,13 @@ class Member:
         if torch.equal(narrow := weight.bfloat16(), weight):
             self.base.weight = torch.nn.Parameter(narrow, requires_grad=False)
             parametrize.register_parametrization(self.base, "weight", _Widened(), unsafe=True)
+            self._compacted = True
 
-    def gradients(self, inputs: Tensor, gradient: Tensor) -> list[Tensor]:
+    def gradients(self, inputs: Tensor, gradient: Tensor, matmul: Callable[..., Tensor]) -> list[Tensor]:
         """Of a layer without LoRA. inputs: [rows, in], gradient: [rows, out] -> one for each of `parameters`."""
         if not self.parameters:
             return []
-        weight = inputs.T @ gradient if self.transposed else gradient.T @ inputs
+        weight = matmul(inputs.T, gradient) if self.transposed else matmul(gradient.T, inputs)
         return [weight] if self.base.bias is None else [weight, gradient.sum(0)]
 
 
@@ -77,17 +85,15 @@ class Projection:
     are packed once, and can stay in the 16 bits that they came in.
     """
 
-    _product: Product
+    _linear: Linear
 
-    def __init__(self, modules: list[Any], current: Pass) -> None:
-        self.members, self.current = [Member(module) for module in modules], current
+    def __init__(self, modules: list[Any], current: Pass, kernels: Kernels) -> None:
+        self.members, self.current, self.kernels = [Member(module) for module in modules], current, kernels
         self.widths = [member.weight.shape[0] for member in self.members]
         self.parameters = [parameter for member in self.members for parameter in member.parameters]
         self._packed_for_good = False
-        self._down = torch.empty(0)
-        """LoRA's first factors side by side: [in, members x rank]."""
-        self._ups: list[Tensor] = []
-        """Each member's second factor, scaled: [rank, out]. Empty where LoRA is absent or switched off."""
+        self._adapted = False
+        """False where LoRA is absent or switched off."""
         self.final = False
         """Whether its output is only added to its layer's, so that no gradient depends on its value."""
         self._inputs: Tensor | None = None
@@ -101,12 +107,11 @@ class Projection:
             weight = torch.cat([member.weight for member in members]).contiguous()
             bias = None if members[0].base.bias is None else torch.cat([member.base.bias for member in members])
             frozen = all(member.frozen for member in members)
-            self._product = (pack_halved(weight, bias) if frozen else None) or pack(weight, bias)
+            self._linear = self.kernels.pack_linear(weight, bias, self.widths, frozen)
             self._packed_for_good = frozen
-        self._ups = []
-        if members[0].adapted and not members[0].module.disable_adapters:
-            self._down = torch.cat([member.parameters[0].T for member in members], 1)
-            self._ups = [(member.parameters[1].T * member.scale).contiguous() for member in members]
+        self._adapted = members[0].adapted and not members[0].module.disable_adapters
+        adapted = members if self._adapted else []
+        self._linear.adapt([m.parameters[0] for m in adapted], [m.parameters[1] * m.scale for m in adapted])
 
     def forwards(self) -> Iterator[tuple[Any, Callable[[Tensor], Tensor]]]:
         for index, member in enumerate(self.members):
@@ -134,15 +139,8 @@ class Projection:
 
     def _multiply(self, inputs: Tensor) -> tuple[Tensor, tuple[Tensor, ...]]:
         """The members' outputs side by side, and each one's view of them."""
-        output = self._product(inputs)
-        parts = output.split_with_sizes(self.widths, 1) if len(self.widths) > 1 else (output,)
-        for part, low, up in zip(parts, self._lowered(inputs), self._ups, strict=False):
-            part.addmm_(low, up)
-        return output, parts
-
-    def _lowered(self, inputs: Tensor) -> Sequence[Tensor]:
-        """inputs: [rows, in] -> [rows, rank] for each member."""
-        return torch.mm(inputs, self._down).split_with_sizes([up.shape[0] for up in self._ups], 1) if self._ups else ()
+        output = self._linear(inputs)
+        return output, output.split_with_sizes(self.widths, 1) if len(self.widths) > 1 else (output,)
 
     def _play(self, tape: Tape, rows: Tensor, inputs: Tensor) -> tuple[Tensor, ...]:
         if self.final:
@@ -155,18 +153,20 @@ class Projection:
 
     def backward(self, inputs: Tensor, gradients: Sequence[Tensor], to_inputs: bool) -> tuple[Tensor | None, ...]:
         """From each member's gradient [rows, out], that of the inputs if it is wanted, and those of `parameters`."""
-        pairs = list(zip(self.members, gradients, strict=True))
+        pairs, matmul = list(zip(self.members, gradients, strict=True)), self.kernels.matmul
         total = None
         for member, gradient in pairs if to_inputs else ():
-            total = gradient @ member.weight if total is None else total.addmm_(gradient, member.weight)
-        if not self._ups:
-            return total, *(each for member, gradient in pairs for each in member.gradients(inputs, gradient))
-        lowered = torch.cat([gradient @ up.T for gradient, up in zip(gradients, self._ups, strict=True)], 1)
+            total = matmul(gradient, member.stored, total)
+        if not self._adapted:
+            return total, *(each for member, gradient in pairs for each in member.gradients(inputs, gradient, matmul))
+        down = torch.cat([member.parameters[0] for member in self.members])
+        ranks = [len(member.parameters[0]) for member in self.members]
+        to_lows = torch.cat([matmul(gradient, m.parameters[1]).mul_(m.scale) for m, gradient in pairs], 1)
         if total is not None:
-            total.addmm_(lowered, self._down.T)
-        downs = (lowered.T @ inputs).split([len(up) for up in self._ups])
-        ups = [g.T @ low.mul_(m.scale) for (m, g), low in zip(pairs, self._lowered(inputs), strict=True)]
-        return total, *chain.from_iterable(zip(downs, ups, strict=True))
+            matmul(to_lows, down, total)
+        lows = matmul(inputs, down.T.contiguous()).split(ranks, 1)
+        to_ups = [matmul(low.mul_(m.scale).T, gradient).T for (m, gradient), low in zip(pairs, lows, strict=True)]
+        return total, *chain.from_iterable(zip(matmul(to_lows.T, inputs).split(ranks), to_ups, strict=True))
 
 
 class _Project(torch.autograd.Function):
@@ -181,7 +181,7 @@ class _Project(torch.autograd.Function):
         return None, *ctx.projection.backward(ctx.saved_tensors[0], gradients, ctx.needs_input_grad[1])
 
 
-def find_projections(layer: Any, current: Pass) -> list[Projection]:
+def find_projections(layer: Any, current: Pass, kernels: Kernels) -> list[Projection]:
     """A projection for every plain or LoRA linear module of a decoder layer. Other adapters are left to PEFT."""
     projections = []
     for parent in layer.modules():
@@ -190,9 +190,9 @@ def find_projections(layer: Any, current: Pass) -> list[Projection]:
         linear = {name: module for name, module in parent.named_children() if _packable(module)}
         for names in _SIBLINGS:
             if all(name in linear for name in names) and len({_kind(linear[name]) for name in names}) == 1:
-                projections.append(Projection([linear.pop(name) for name in names], current))
+                projections.append(Projection([linear.pop(name) for name in names], current, kernels))
         for name, module in linear.items():
-            projections.append(Projection([module], current))
+            projections.append(Projection([module], current, kernels))
             last = parent is layer.mlp and name in _FINAL
             projections[-1].final = last and not hasattr(layer, "post_feedforward_layernorm")
     return projections

@@ -10,10 +10,11 @@ import torch
 from torch import Tensor
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from solorl.backends.local.attention import IMPLEMENTATION, Attend, TreeAttention
-from solorl.backends.local.cache import DecodeCache
+from solorl.backends.local.attention import IMPLEMENTATION, Attend
+from solorl.backends.local.cache import Room
 from solorl.backends.local.engine import Decoder, Engine, Forward, replaced_forwards, total_memory
 from solorl.backends.local.head import Head
+from solorl.backends.local.kernels import Kernels
 from solorl.backends.local.projections import Pass, find_projections
 from solorl.backends.local.settings import LocalSettings
 from solorl.backends.local.tape import ROOT, Reel, Tape
@@ -24,33 +25,41 @@ ARCHITECTURES = frozenset(
     {"gemma", "gemma2", "gemma3_text", "gpt2", "llama", "mistral", "olmo2", "phi", "phi3", "qwen2", "qwen3", "smollm3"}
 )
 """Model types in which attention alone mixes tokens. The tests hold each of them to plain transformers."""
-_SEQUENCES_KEPT = 6
-"""Unless told how much memory it may take, a tape keeps the tokens of this many sequences."""
+_SEQUENCES_KEPT = 2.5
+"""Unless told how much memory it may take, a tape keeps the tokens of this many sequences: less than autograd would
+keep of a single one."""
 _OUTPUTS_ONLY_COST, _LONGEST_TAPE = 1 / 3, 4
 """Past that allowance a token keeps only its layers' outputs. Its cost in memory, and the most tokens, as multiples."""
+
+
+def head_size(config: Any) -> int:
+    return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
 
 
 class TunedEngine(Engine):
     path = "tuned"
 
-    def __init__(self, model: Any, settings: LocalSettings) -> None:
+    def __init__(self, model: Any, settings: LocalSettings, kernels: Kernels) -> None:
         super().__init__(model, settings)
+        self.kernels = kernels
         config, head = model.config, model.get_output_embeddings()
         cap = getattr(config, "final_logit_softcapping", None)
-        self.head = Head(head, (lambda hidden: torch.tanh(head(hidden) / cap) * cap) if cap else None)
+        self.head = Head(head, (lambda hidden: torch.tanh(head(hidden) / cap) * cap) if cap else None, kernels)
         self.layers = torch.nn.ModuleList(m for m in model.modules() if isinstance(m, GradientCheckpointingLayer))
         self.current = Pass()
         # Packing may hold the weights twice, and its kernels are for float32 on a CPU.
         weight_bytes = sum(weight.nbytes for weight in self.layers.parameters())
         pack = self.device.type == "cpu" and model.dtype == torch.float32
         pack = pack and weight_bytes < total_memory(self.device) / 4
-        self.projections = [each for layer in self.layers if pack for each in find_projections(layer, self.current)]
+        self.projections = [
+            each for layer in self.layers if pack for each in find_projections(layer, self.current, kernels)
+        ]
+        self._stand_ins = [pair for layer in self.layers for pair in kernels.stand_ins(layer)]
         widths = {each: sum(each.widths) for each in self.projections if not each.final}
         self._reel = Reel(widths | dict.fromkeys(self.layers, config.hidden_size))
         self._stale = True
         groups = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
-        size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-        self.cache_bytes = 2 * len(self.layers) * groups * size * model.dtype.itemsize
+        self.cache_bytes = 2 * len(self.layers) * groups * head_size(config) * model.dtype.itemsize
 
     def weights_changed(self) -> None:
         self._stale = True
@@ -67,7 +76,7 @@ class TunedEngine(Engine):
         allowed = int(self.budget.memory / (4 * sum(self._reel.widths.values())))
         if not self.settings.memory_gb:
             sequence = sum(map(len, prompts)) // len(prompts) + max_tokens
-            allowed = min(allowed, max(self.budget.tokens, _SEQUENCES_KEPT * sequence))
+            allowed = min(allowed, max(self.budget.tokens, int(_SEQUENCES_KEPT * sequence)))
         nodes, sampled = count_nodes(prompts), len(prompts) * max_tokens
         detailed = allowed - int(_OUTPUTS_ONLY_COST * max(0, nodes + sampled // 2 - allowed))
         if detailed <= allowed // _LONGEST_TAPE:
@@ -83,7 +92,7 @@ class TunedEngine(Engine):
             for projection in self.projections:
                 projection.refresh()
             self._stale = False
-        forwards: list[tuple[Any, Callable]] = [pair for each in self.projections for pair in each.forwards()]
+        forwards = self._stand_ins + [pair for each in self.projections for pair in each.forwards()]
         if tape or (self.settings.gradient_checkpointing and torch.is_grad_enabled()):
             forwards += [(layer, partial(self._layer, layer, layer.forward)) for layer in self.layers]
         plain, self.model.config._attn_implementation = self.model.config._attn_implementation, IMPLEMENTATION
@@ -120,34 +129,32 @@ class TunedEngine(Engine):
                 yield self._forward(part, TokenTree([sequences[index] for index in part]))
 
     def _forward(self, indices: list[int], tree: TokenTree) -> Forward:
-        return Forward(indices, self.run(tree.tokens, tree.positions, TreeAttention(tree, 0, len(tree))), tree.paths)
+        return Forward(indices, self.run(tree.tokens, tree.positions, self.kernels.attention(tree)), tree.paths)
 
     @contextmanager
     def decoder(self, prompts: list[Tokens], rollouts: int, max_tokens: int, tape: Tape | None) -> Iterator[Decoder]:
         shared = min(common_length(prompts[0], prompts[-1]), min(map(len, prompts)) - 1)
-        row_bytes = (max(map(len, prompts)) - shared + max_tokens) * self.cache_bytes
+        rest = max(map(len, prompts)) - shared
+        row_bytes = (rest + max_tokens) * self.cache_bytes
         capacity = max(1, min(rollouts, self.budget.rows, int(self.budget.memory / row_bytes)))
         with self._patched(tape), torch.inference_mode():
-            yield _TreeDecoder(self, DecodeCache(shared, capacity, max_tokens, self.device), tape)
+            yield _TreeDecoder(self, Room(capacity, shared, rest, max_tokens, self.device), tape)
 
 
 class _TreeDecoder:
     continuous = True
 
-    def __init__(self, engine: TunedEngine, cache: DecodeCache, tape: Tape | None) -> None:
-        self.engine, self.cache, self.tape, self.capacity = engine, cache, tape, cache.slots
+    def __init__(self, engine: TunedEngine, room: Room, tape: Tape | None) -> None:
+        self.engine, self.room, self.tape, self.capacity = engine, room, tape, room.rows
+        self.cache = engine.kernels.cache(room)
         self._shared_hidden: list[Tensor] = []
         self._shared_rows: list[int] = []
         self._tape_rows: list[int] = []
 
     def admit(self, prompts: list[Tokens]) -> tuple[Tensor, Sequence[np.ndarray]]:
-        tree, shared, size = TokenTree(prompts), self.cache.shared_length, self.engine.budget.tokens
+        tree, shared, size = TokenTree(prompts), self.room.shared, self.engine.budget.tokens
         # The shared prefix is the tree's first nodes. After the first admission, it is known.
-        known = shared if self.cache.shared else 0
-        pool = {
-            layer: torch.nn.functional.pad(states, (0, 0, 0, len(tree) - shared))
-            for layer, states in self.cache.shared.items()
-        }
+        known = shared if self._shared_hidden else 0
         if self.tape:
             rows = list(self._shared_rows)
             for parent, token in zip(tree.parents[known:].tolist(), tree.tokens[known:].tolist(), strict=True):
@@ -155,13 +162,11 @@ class _TreeDecoder:
             self._shared_rows = rows[:shared]
             self._tape_rows += [rows[path[-1]] for path in tree.paths]
         parts = list(self._shared_hidden)
-        for start in range(known, len(tree), size):
-            stop = min(start + size, len(tree))
-            attend = TreeAttention(tree, start, stop, pool)
-            parts.append(self.engine.run(tree.tokens[start:stop], tree.positions[start:stop], attend))
+        pieces = [slice(start, min(start + size, len(tree))) for start in range(known, len(tree), size)]
+        for attend, piece in zip(self.cache.prefill(tree, pieces), pieces, strict=True):
+            parts.append(self.engine.run(tree.tokens[piece], tree.positions[piece], attend))
         hidden = torch.cat(parts)
         self._shared_hidden = [hidden[:shared].clone()]
-        self.cache.add_prompts(pool, tree.paths)
         return hidden, tree.paths
 
     def advance(self, parents: np.ndarray, tokens: list[int]) -> Tensor | None:

@@ -1,0 +1,80 @@
+"""Keys and values for decoding, with one entry for each distinct prefix. Nothing is copied when rows branch or end."""
+
+from collections.abc import Iterator
+
+import numpy as np
+from torch import Tensor
+
+from solorl.backends.local.attention import Attend
+from solorl.backends.local.cache import Room
+from solorl.backends.local.native.attention import Lineage, Softmax, attend_in_pool
+from solorl.backends.tree import TokenTree
+
+
+class NodeCache:
+    """A row is the node of its last token. A node is free again when no row and no other node follows from it."""
+
+    def __init__(self, room: Room) -> None:
+        self.room, self.capacity = room, room.shared + room.rows * (room.rest + room.sampled)
+        self._parents, self._positions = np.empty((2, self.capacity), np.int64)
+        self._pools: dict[int, tuple[Tensor, Tensor]] = {}
+        self._users: list[int] = []
+        self._free: list[int] = []
+        self._rows = self._row_prompts = np.zeros(0, np.int64)
+        self._admitted = 0
+
+    def _add(self, parent: int) -> int:
+        if not self._free:
+            self._free.append(len(self._users))
+            self._users.append(0)
+        node = self._free.pop()
+        self._parents[node], self._positions[node] = parent, self._positions[parent] + 1 if parent >= 0 else 0
+        if parent >= 0:
+            self._users[parent] += 1
+        return node
+
+    def _release(self, node: int) -> None:
+        """The shared prefix is the first nodes, and stays for the prompts to come."""
+        while node >= self.room.shared:
+            self._users[node] -= 1
+            if self._users[node]:
+                return
+            self._free.append(node)
+            node = int(self._parents[node])
+
+    def _seat(self, rows: np.ndarray) -> None:
+        for node in rows.tolist():
+            self._users[node] += 1
+        for node in self._rows.tolist():
+            self._release(node)
+        self._rows = rows
+
+    def prefill(self, tree: TokenTree, pieces: list[slice]) -> Iterator[Attend]:
+        nodes = list(range(pieces[0].start))
+        for parent in tree.parents[len(nodes) :].tolist():
+            nodes.append(self._add(nodes[parent] if parent >= 0 else -1))
+        self._seat(np.concatenate([self._rows, [nodes[path[-1]] for path in tree.paths]]))
+        self._row_prompts = np.concatenate([self._row_prompts, self._admitted + np.arange(len(tree.paths))])
+        self._admitted += len(tree.paths)
+        for piece in pieces:
+            queries = np.array(nodes[piece])
+            self._lineage = Lineage(np.arange(len(queries)), queries, self._parents, self._positions)
+            yield self
+
+    def branch(self, parents: np.ndarray) -> None:
+        self._row_prompts = self._row_prompts[parents]
+        self._seat(self._rows[parents])
+
+    def extend(self) -> np.ndarray:
+        self._seat(np.array([self._add(node) for node in self._rows.tolist()]))
+        self._lineage = Lineage(self._row_prompts.argsort(kind="stable"), self._rows, self._parents, self._positions)
+        return self._positions[self._rows]
+
+    def __call__(
+        self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None, cap: float | None
+    ) -> Tensor:
+        if layer not in self._pools:
+            # Pages take no memory until they are written.
+            pool = key.new_empty(1, key.shape[1], self.capacity, 2, key.shape[3])
+            self._pools[layer] = pool[:, :, :, 0], pool[:, :, :, 1]
+        return attend_in_pool(self._lineage, Softmax(scale, window, cap), query, key, value, self._pools[layer])

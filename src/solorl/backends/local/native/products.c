@@ -1,0 +1,163 @@
+/* Matrix products. The right factor is read in panels [depth, PANEL], against a tile of up to ROWS rows at a time.
+ * Every sum runs in order of depth, so a result depends neither on the other rows nor on the number of threads. */
+
+#include "vectors.h"
+
+#if defined(__AVX512F__) || defined(__aarch64__)
+#define VECTORS 4 /* 32 registers */
+#else
+#define VECTORS 2
+#endif
+#define PANEL (VECTORS * LANES)
+#define ROWS 6
+#define TILES_IN_BLOCK 16 /* rows that stay in the cache while every panel passes */
+#define DEPTH_IN_BLOCK 256
+
+const i64 lanes = LANES, panel_width = PANEL;
+
+typedef struct {
+    const float *left;
+    i64 row_step, depth_step, depth;
+    const char *panel;
+    const float *start; /* what the sums start from, if not zero */
+    i64 start_step;
+    float *out;
+    i64 out_step;
+    const char *ahead; /* memory to ask for on the way, ahead_step bytes at each depth */
+    i64 ahead_step;
+} Tile;
+
+/* In a narrow panel, each word holds the bfloat16 weights of two neighbouring vectors. */
+INLINE void multiply_shaped(const Tile *tile, const int rows, const int vectors, const int narrow) {
+    const i64 line = PANEL * (narrow ? 2 : 4);
+    floats sums[ROWS][VECTORS];
+    UNROLLED for (int r = 0; r < rows; r++) UNROLLED for (int v = 0; v < vectors; v++)
+        sums[r][v] = tile->start ? load(tile->start + r * tile->start_step + v * LANES, LANES) : splat(0);
+    const float *left = tile->left;
+    const char *panel = tile->panel, *ahead = tile->ahead;
+    for (i64 k = tile->depth; k; k--, left += tile->depth_step, panel += line, ahead += tile->ahead_step) {
+        floats weights[VECTORS];
+        UNROLLED for (int v = 0; v < vectors; v++) {
+            words bits = (words)load(panel + sizeof(floats) * (narrow ? v / 2 : v), LANES);
+            weights[v] = (floats)(!narrow ? bits : v % 2 ? bits & 0xffff0000 : bits << 16);
+        }
+        UNROLLED for (int byte = 0; byte < line; byte += LINE) __builtin_prefetch(ahead + byte, 0, 2);
+        UNROLLED for (int r = 0; r < rows; r++) UNROLLED for (int v = 0; v < vectors; v++)
+            sums[r][v] += left[r * tile->row_step] * weights[v];
+    }
+    UNROLLED for (int r = 0; r < rows; r++) UNROLLED for (int v = 0; v < vectors; v++)
+        store(tile->out + r * tile->out_step + v * LANES, sums[r][v], LANES);
+}
+
+/* The sums stay in registers only if the compiler knows the shape. */
+#define SHAPES(rows)                                            \
+    case rows:                                                  \
+        if (narrow) multiply_shaped(tile, rows, VECTORS, 1);    \
+        else if (slim) multiply_shaped(tile, rows, 2, 0);       \
+        else multiply_shaped(tile, rows, VECTORS, 0);           \
+        break;
+
+static void multiply_whole(const Tile *tile, i64 rows, int slim, int narrow) {
+    switch (rows) { SHAPES(1) SHAPES(2) SHAPES(3) SHAPES(4) SHAPES(5) SHAPES(6) }
+}
+
+static void multiply_tile(const Tile *tile, i64 rows, i64 columns, int narrow) {
+    int slim = !narrow && columns <= 2 * LANES;
+    if (columns == (slim ? 2 * LANES : PANEL)) return multiply_whole(tile, rows, slim, narrow);
+    float whole[ROWS][PANEL] = {0};
+    Tile padded = *tile;
+    padded.start = padded.out = whole[0], padded.start_step = padded.out_step = PANEL;
+    for (i64 r = 0; tile->start && r < rows; r++) memcpy(whole[r], tile->start + r * tile->start_step, 4 * columns);
+    multiply_whole(&padded, rows, slim, narrow);
+    for (i64 r = 0; r < rows; r++) memcpy(tile->out + r * tile->out_step, whole[r], 4 * columns);
+}
+
+/* A linear layer in panels. LoRA adds to each panel's columns the product of its `up` with some columns of `lowered`. */
+typedef struct {
+    i64 depth, width, panels, narrow;
+    const char *weight;
+    const float *bias;
+    const struct { i64 column, columns, low, rank; } *spans;
+    i64 largest_rank;
+    const float *up; /* [panels, largest_rank, PANEL] */
+} Layer;
+
+/* Called by every thread. With few rows the time goes in reading the weight, so each thread takes a run of panels and
+ * asks for the next while it works on one. */
+static void apply(const Layer *layer, i64 threads, i64 rows, const float *inputs, const float *lowered, i64 lows, float *out) {
+    i64 tiles = parts_of(rows, ROWS), blocks = parts_of(tiles, TILES_IN_BLOCK), passes = parts_of(tiles, blocks);
+    i64 line = PANEL * (layer->narrow ? 2 : 4), bytes = line * layer->depth, tasks = blocks * layer->panels * passes;
+    i64 run = blocks == 1 ? parts_of(tasks, threads) : 8 * passes;
+#pragma omp for schedule(dynamic, run)
+    for (i64 task = 0; task < tasks; task++) {
+        i64 pass = task % passes, p = task / passes % layer->panels, t = task / passes / layer->panels * passes + pass;
+        if (t >= tiles) continue;
+        i64 row = t * rows / tiles, count = (t + 1) * rows / tiles - row, column = layer->spans[p].column;
+        Tile tile = {
+            .left = inputs + row * layer->depth, .row_step = layer->depth, .depth_step = 1, .depth = layer->depth,
+            .panel = layer->weight + p * bytes,
+            .start = layer->bias ? layer->bias + column : 0,
+            .out = out + row * layer->width + column, .out_step = layer->width,
+            .ahead = layer->weight + (p + 1) * bytes + pass * bytes / passes, .ahead_step = line / passes,
+        };
+        multiply_tile(&tile, count, layer->spans[p].columns, layer->narrow);
+        if (!lowered) continue;
+        tile.left = lowered + row * lows + layer->spans[p].low, tile.row_step = lows, tile.depth = layer->spans[p].rank;
+        tile.panel = (const char *)(layer->up + p * layer->largest_rank * PANEL);
+        tile.start = tile.out, tile.start_step = tile.out_step;
+        tile.ahead = tile.panel + 4 * layer->largest_rank * PANEL, tile.ahead_step = 4 * PANEL;
+        multiply_tile(&tile, count, layer->spans[p].columns, 0);
+    }
+}
+
+/* out [rows, width] from inputs [rows, depth]. With LoRA, `down` is its first factor and `lowered` has room for that. */
+void project(i64 threads, const Layer *layer, const Layer *down, i64 rows, const float *inputs, float *lowered, float *out) {
+    if (!rows) return;
+#pragma omp parallel num_threads(threads) if (rows * layer->width * layer->depth > 1 << 16)
+    {
+        if (down) apply(down, threads, rows, inputs, 0, 0, lowered);
+        apply(layer, threads, rows, inputs, lowered, down ? down->width : 0, out);
+    }
+}
+
+INLINE void fill_panel(float *panel, const char *right, i64 step, i64 depth, i64 columns, int narrow) {
+    for (i64 k = 0; k < depth; k++, panel += PANEL, right += step) {
+        for (int byte = 0; byte < PANEL * (narrow ? 2 : 4); byte += LINE) __builtin_prefetch(right + 16 * step + byte);
+        if (columns < PANEL) memset(panel, 0, 4 * PANEL);
+        if (!narrow) memcpy(panel, right, 4 * columns);
+        else for (i64 c = 0; c < columns; c++) {
+            uint32_t bits = (uint32_t)((const uint16_t *)right)[c] << 16;
+            memcpy(panel + c, &bits, 4);
+        }
+    }
+}
+
+/* out [rows, columns] = left @ right, or += with `add`. `right` has dense rows, in bfloat16 if `narrow`. */
+void multiply(i64 threads, i64 rows, i64 columns, i64 depth, const float *left, i64 row_step, i64 depth_step,
+              const char *right, i64 right_step, i64 narrow, float *out, i64 add) {
+    i64 tiles = parts_of(rows, ROWS), panels = parts_of(columns, PANEL), size = narrow ? 2 : 4;
+    i64 blocks = parts_of(tiles, 2 * TILES_IN_BLOCK);
+    if (blocks * panels < threads) blocks = least(tiles, threads);
+#pragma omp parallel for num_threads(threads) schedule(dynamic) if (rows * columns * depth > 1 << 16)
+    for (i64 task = 0; task < blocks * panels; task++) {
+        i64 block = task / panels, column = task % panels * PANEL, width = least(PANEL, columns - column);
+        _Alignas(LINE) float panel[DEPTH_IN_BLOCK * PANEL];
+        for (i64 k = 0; k < depth; k += DEPTH_IN_BLOCK) {
+            i64 length = least(DEPTH_IN_BLOCK, depth - k);
+            const char *source = right + (k * right_step + column) * size;
+            if (width < PANEL) fill_panel(panel, source, right_step * size, length, width, narrow);
+            else if (narrow) fill_panel(panel, source, right_step * size, length, PANEL, 1);
+            else fill_panel(panel, source, right_step * size, length, PANEL, 0);
+            for (i64 t = block * tiles / blocks; t < (block + 1) * tiles / blocks; t++) {
+                i64 row = t * rows / tiles;
+                Tile tile = {
+                    .left = left + row * row_step + k * depth_step, .row_step = row_step, .depth_step = depth_step,
+                    .depth = length, .panel = (const char *)panel, .ahead = (const char *)panel,
+                    .start = add || k ? out + row * columns + column : 0, .start_step = columns,
+                    .out = out + row * columns + column, .out_step = columns,
+                };
+                multiply_tile(&tile, (t + 1) * rows / tiles - row, width, 0);
+            }
+        }
+    }
+}

@@ -1,0 +1,64 @@
+/* Vectors as wide as this processor's, in the notation that GCC and Clang share. All arithmetic is float32. */
+
+#pragma once
+#include <stdint.h>
+#include <string.h>
+
+#if defined(__AVX512F__)
+#define LANES 16
+#elif defined(__AVX__)
+#define LANES 8
+#else
+#define LANES 4
+#endif
+
+#define INLINE static inline __attribute__((always_inline))
+#define UNROLLED _Pragma("GCC unroll 16")
+#define LINE 64 /* bytes in a cache line */
+
+typedef int64_t i64;
+typedef float floats __attribute__((vector_size(4 * LANES)));
+typedef int32_t ints __attribute__((vector_size(4 * LANES)));
+typedef uint32_t words __attribute__((vector_size(4 * LANES)));
+
+/* A tensor [rows, heads, size] whose last dimension is dense. */
+typedef struct {
+    float *data;
+    i64 row_step, head_step;
+} Heads;
+
+INLINE float *head_at(Heads heads, i64 row, i64 head) {
+    return heads.data + row * heads.row_step + head * heads.head_step;
+}
+
+INLINE i64 least(i64 a, i64 b) { return a < b ? a : b; }
+INLINE i64 parts_of(i64 count, i64 size) { return (count + size - 1) / size; }
+INLINE floats splat(float value) { return value - (floats){0}; }
+INLINE floats where(ints condition, floats a, floats b) {
+    return (floats)((condition & (ints)a) | (~condition & (ints)b));
+}
+
+/* These two move the first `count` lanes, or all of them. */
+INLINE floats load(const void *source, i64 count) {
+    floats whole, part = {0};
+    if (count >= LANES) return memcpy(&whole, source, sizeof whole), whole;
+    return memcpy(&part, source, 4 * count), part;
+}
+
+INLINE void store(float *target, floats values, i64 count) {
+    floats part;
+    if (count >= LANES) memcpy(target, &values, sizeof values);
+    else part = values, memcpy(target, &part, 4 * count);
+}
+
+/* e^x to float32's rounding, with x held within 60 of zero so that nothing later is subnormal. NaN stays NaN. */
+INLINE floats exponential(floats x) {
+    x = where(x < -60.f, splat(-60.f), where(x > 60.f, splat(60.f), x));
+    /* Adding 1.5 x 2^23 rounds to a whole number n, which then stands in the low bits. */
+    floats shifted = x * 1.44269504f + 12582912.f, n = shifted - 12582912.f;
+    /* ln 2 in two parts, the first so short that its product with n is exact. */
+    floats rest = x - n * 0.693359375f + n * 2.12194440e-4f;
+    floats series = rest * (1.f / 5040) + 1.f / 720;
+    series = (((series * rest + 1.f / 120) * rest + 1.f / 24) * rest + 1.f / 6) * rest + 0.5f;
+    return ((series * rest + 1.f) * rest + 1.f) * (floats)(((words)shifted + 127) << 23);
+}
