@@ -62,7 +62,8 @@ KEYS = {
     "loss": "type clip_low clip_high normalization updates_per_batch kl_penalty mask_truncated",
     "optimizer": "type lr betas eps weight_decay max_gradient_norm warmup_steps decay decay_steps",
     "backend": (
-        "type deadline_seconds busy_waits device path memory_gb token_budget native_kernels reuse_activations "
+        "type deadline_seconds busy_waits device path memory_gb token_budget reuse_activations "
+        "native_kernels cuda_graphs "
         "gradient_checkpointing offload_optimizer workers cpus_per_worker gpus_per_worker address base_url "
         "api_key_env headers_env concurrent_runs"
     ),

@@ -79,7 +79,12 @@ class Display(logging.Handler):
             backend = data["backend"]
             resumed = f", resuming after step {data['step']}" if data["step"] else ""
             where = f" on {backend['device']}" if backend.get("device") else ""
-            self._say(f"{name}: {data['recipe']['model']['name']}{where}, path: {backend.get('path')}{resumed}")
+            path = (
+                f"{backend.get('path')}, on native kernels"
+                if backend.get("kernels") == "native"
+                else backend.get("path")
+            )
+            self._say(f"{name}: {data['recipe']['model']['name']}{where}, path: {path}{resumed}")
         elif event.kind == "step":
             pace = self._paces[folder]
             text = _step_text(pace, data)

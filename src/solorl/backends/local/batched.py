@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from solorl.backends.local.engine import Decoder, Engine, Forward, replaced_forwards
+from solorl.backends.local.engine import BURST, Decoder, Engine, Forward, replaced_forwards
 from solorl.backends.local.head import Head
 from solorl.backends.local.settings import LocalSettings
 from solorl.backends.local.tape import Tape
@@ -29,6 +29,8 @@ class BatchedEngine(Engine):
     def __init__(self, model: Any, settings: LocalSettings, cached: bool) -> None:
         super().__init__(model, settings)
         self.cached, self.path = cached, "batched" if cached else "batched, without a cache"
+        self.burst = BURST if cached and self.device.type == "cuda" else 0
+        self._any_token = self.tensor([[0]])
         self.arguments = inspect.signature(model.forward).parameters
         self._output_layer = model.get_output_embeddings()
         self.head = Head(self._output_layer)
@@ -43,7 +45,7 @@ class BatchedEngine(Engine):
     def _own_logits(self, hidden: Tensor) -> Tensor:
         """Whatever the model does after its output layer (a scale, a cap), by handing that layer `hidden`."""
         with self._output_layer.register_forward_pre_hook(lambda _, inputs: (hidden[None],)):
-            return self.model(input_ids=self.tensor([[0]]), use_cache=False).logits[0]
+            return self.model(input_ids=self._any_token, use_cache=False).logits[0]
 
     def run(self, input_ids: Tensor, **inputs: Any) -> tuple[Tensor, Any]:
         """input_ids: [rows, tokens] -> what the output layer would get, [rows, tokens, width], and the output."""
@@ -124,10 +126,17 @@ class _CachedDecoder:
     def advance(self, parents: np.ndarray, tokens: list[int]) -> Tensor | None:
         if not tokens:
             return None
+        self.reserve(parents, 1)
+        return self.step(self.engine.tensor(tokens))
+
+    def reserve(self, parents: np.ndarray, count: int) -> None:
         if not np.array_equal(parents, np.arange(len(self._mask))):
             self.cache.reorder_cache(self.engine.tensor(parents))
-        self._mask = torch.nn.functional.pad(self._mask[self.engine.tensor(parents)], (0, 1), value=1)
-        return self._run(self.engine.tensor(tokens)[:, None])[:, 0]
+            self._mask = self._mask[self.engine.tensor(parents)]
+
+    def step(self, tokens: Tensor) -> Tensor:
+        self._mask = torch.nn.functional.pad(self._mask, (0, 1), value=1)
+        return self._run(tokens[:, None])[:, 0]
 
     def _run(self, ids: Tensor) -> Tensor:
         inputs: dict[str, Any] = {self._name: self.cache, "use_cache": True}

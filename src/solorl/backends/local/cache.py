@@ -38,7 +38,7 @@ class Cache(Attend, Protocol):
     def branch(self, parents: np.ndarray) -> None:
         """Make row i a copy of the row `parents[i]`."""
 
-    def extend(self) -> np.ndarray:
+    def extend(self) -> np.ndarray | Tensor:
         """Lay out one more token for every row, and return its position."""
 
 
@@ -106,20 +106,33 @@ class DecodeCache:
         if len(np.unique(self.row_prompts)) <= 0.75 * len(self.prompt_lengths):
             self._drop_unused_prompts()
 
-    def extend(self) -> np.ndarray:
+    def extend(self) -> Tensor:
+        self.reserve(1)
+        return self.step()
+
+    def reserve(self, count: int) -> None:
+        """Lay out `count` more tokens for every row. The steps through them all have the same shapes."""
         rows = len(self.row_prompts)
-        self.row_lengths = self.row_lengths + 1
+        self._own_lengths, self._rests = self._tensor(
+            np.stack([self.row_lengths, self.prompt_lengths[self.row_prompts]])
+        )
+        self.row_lengths = self.row_lengths + count
         self._length = int(self.row_lengths.max())
         for layer, states in self.own.items():
             if (room := states.shape[3]) < self._length:
-                self.own[layer] = pad(states, (0, 0, 0, min(room, self.max_tokens - room)))
+                self.own[layer] = pad(states, (0, 0, 0, max(self._length, min(2 * room, self.max_tokens)) - room))
         _, slots, groups, room, _ = next(iter(self.own.values())).shape
         lanes = (np.arange(2)[:, None, None] * slots + np.arange(rows)) * groups + np.arange(groups)[:, None]
-        self._written = self._tensor((lanes * room + self.row_lengths - 1).ravel())
+        self._starts = self._tensor(lanes * room)
         in_order = np.array_equal(self.row_prompts, np.arange(len(self.prompt_lengths)))
         self._seating = None if in_order else self._seat()
+
+    def step(self) -> Tensor:
+        """Move on to the next reserved token and return its positions, by the device's work alone."""
+        self._written = (self._starts + self._own_lengths).flatten()
+        self._own_lengths.add_(1)
         self._masks: dict[int | None, list[Tensor]] = {}
-        return self.shared_length + self.prompt_lengths[self.row_prompts] + self.row_lengths - 1
+        return self._rests + self._own_lengths + (self.shared_length - 1)
 
     def _seat(self) -> Seating:
         """Put side by side the rows of each prompt. Every prompt gets as many seats as the one with the most rows."""
@@ -132,13 +145,16 @@ class DecodeCache:
 
     def _tier_masks(self, window: int | None, width: int, dtype: torch.dtype) -> list[Tensor]:
         """For each tier, [sets of keys, 1, seats, keys], from how far behind its query each key stands."""
-        rest, own = self.prompt_lengths[self.row_prompts, None], self.row_lengths[:, None]
+        rest, own = self._rests[:, None], self._own_lengths[:, None]
+        shared, prompt, sampled = (
+            torch.arange(n, device=self.device) for n in (self.shared_length, width, self._length)
+        )
         behind = [
-            own - 1 + rest + self.shared_length - np.arange(self.shared_length),
-            np.where(np.arange(width) < rest, own - 1 + rest - np.arange(width), -1),
-            own - 1 - np.arange(self._length),
+            own - 1 + rest + self.shared_length - shared,
+            (own - 1 + rest - prompt).masked_fill(prompt >= rest, -1),
+            own - 1 - sampled,
         ]
-        masks = [additive(self._tensor((each >= 0) & (each < (window or np.inf))), dtype) for each in behind]
+        masks = [additive((each >= 0) & (each < window) if window else each >= 0, dtype) for each in behind]
         if self._seating:
             masks[1] = masks[1][self._seating[0]]
         sets = 1, len(self.prompt_lengths), len(own)

@@ -18,6 +18,9 @@ from solorl.backends.local.settings import LocalSettings
 from solorl.backends.local.tape import Tape
 from solorl.records import Datum, Tokens
 
+BURST, GRAPH_BURST = 8, 64
+"""A rollout that ends wastes the rest of its burst, and a graph is recorded anew for each."""
+
 
 @dataclass
 class Budget:
@@ -91,12 +94,26 @@ class Decoder(Protocol):
         """Make row i the row `parents[i]` followed by `tokens[i]`. Returns [rows, width], or None for no rows."""
 
 
+class BurstDecoder(Decoder, Protocol):
+    """One that can take its tokens from the device."""
+
+    def reserve(self, parents: np.ndarray, count: int) -> None:
+        """Make row i a copy of the row `parents[i]`, to be followed by exactly `count` steps."""
+
+    def step(self, tokens: Tensor) -> Tensor:
+        """tokens: [rows] -> [rows, width]."""
+
+
 class Engine(ABC):
     """Runs a transformers causal model, whose linear layers may carry LoRA."""
 
     path: str
     head: Head
     kernels: Kernels = TORCH
+    burst = 0
+    """Tokens to draw before the host looks at them, which needs a `BurstDecoder`. With 0, it looks at each."""
+    graphs = False
+    """Whether a burst's steps are replayed as a CUDA graph."""
 
     def __init__(self, model: Any, settings: LocalSettings) -> None:
         self.model, self.settings = model, settings

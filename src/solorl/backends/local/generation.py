@@ -4,18 +4,21 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
+from typing import cast
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from solorl.backends.local.engine import Decoder, Engine
+from solorl.backends.local.bursts import run_burst
+from solorl.backends.local.engine import BurstDecoder, Decoder, Engine
 from solorl.backends.local.tape import Tape
 from solorl.backends.protocol import Decoding, Request, Sample
 from solorl.records import Features, StopReason, Tokens
 
 STATE_WIDTH = 768
 """Of a wider hidden state, this many evenly spaced coordinates become features, to keep the journal small."""
+Stopper = Callable[[list[int]], bool] | None
 
 
 @dataclass
@@ -29,6 +32,18 @@ class _Growing:
     prompt_logprob: float | None = None
     stop_reason: StopReason | None = None
 
+    def add(self, token: int, logprob: float, state: np.ndarray, decoding: Decoding, should_stop: Stopper) -> None:
+        """`state` is the hidden state that the token was drawn from."""
+        if len(self.tokens) in decoding.state_positions:
+            kept = np.linspace(0, len(state), min(len(state), STATE_WIDTH), endpoint=False).astype(int)
+            self.states.append(Features.pack(state[kept]))
+        self.tokens.append(token)
+        self.logprobs.append(logprob)
+        if token in decoding.stop_ids or (should_stop and should_stop(self.tokens)):
+            self.stop_reason = "stop"
+        elif len(self.tokens) == (len(self.forced) if self.forced else decoding.max_tokens):
+            self.stop_reason = "length"
+
 
 Row = list[_Growing]
 
@@ -41,7 +56,7 @@ def generate(
     *,
     tape: Tape | None = None,
     forced: Sequence[Tokens] | None = None,
-    should_stop: Callable[[list[int]], bool] | None = None,
+    should_stop: Stopper = None,
 ) -> list[Sample]:
     """Sample each request, recording activations on `tape`. `should_stop` sees a rollout's ids after every token.
 
@@ -66,6 +81,8 @@ def generate(
                 rows, hidden = rows + joining, last if hidden is None else torch.cat([hidden, last])
             assert hidden is not None
             _grow(engine, rows, hidden, decoding, should_stop)
+            if engine.burst and not tape and not forced:
+                rows = _grow_in_burst(engine, cast(BurstDecoder, decoder), rows, decoding, should_stop)
             parents, rows = _branch(rows)
             hidden = decoder.advance(parents, [row[0].tokens[-1] for row in rows])
     return [
@@ -103,9 +120,7 @@ def _admit(engine: Engine, decoder: Decoder, joining: list[Row], decoding: Decod
     return hidden[engine.tensor([path[-1] for path in paths])]
 
 
-def _grow(
-    engine: Engine, rows: list[Row], hidden: Tensor, decoding: Decoding, should_stop: Callable[[list[int]], bool] | None
-) -> None:
+def _grow(engine: Engine, rows: list[Row], hidden: Tensor, decoding: Decoding, should_stop: Stopper) -> None:
     """Give each rollout its next token. hidden: [rows, width]."""
     rollouts = [rollout for row in rows for rollout in row]
     places = np.repeat(np.arange(len(rows)), [len(row) for row in rows])
@@ -115,28 +130,47 @@ def _grow(
     else:
         uniforms = np.array([rollout.random.random(2) for rollout in rollouts])
         tokens, logprobs = engine.head.draw(hidden, places, uniforms, decoding.temperature)
+    states = _on_host(hidden, decoding)
     for rollout, place, token, logprob in zip(rollouts, places, tokens, logprobs, strict=True):
-        if len(rollout.tokens) in decoding.state_positions:
-            state = hidden[place].float().cpu().numpy()
-            kept = np.linspace(0, len(state), min(len(state), STATE_WIDTH), endpoint=False).astype(int)
-            rollout.states.append(Features.pack(state[kept]))
-        rollout.tokens.append(token)
-        rollout.logprobs.append(logprob)
-        if token in decoding.stop_ids or (should_stop and should_stop(rollout.tokens)):
-            rollout.stop_reason = "stop"
-        elif len(rollout.tokens) == (len(rollout.forced) if rollout.forced else decoding.max_tokens):
-            rollout.stop_reason = "length"
+        rollout.add(token, logprob, states[place], decoding, should_stop)
 
 
-def _branch(rows: list[Row]) -> tuple[np.ndarray, list[Row]]:
-    """Split each row by its rollouts' last token and drop the finished. Returns each new row's parent, and the rows."""
+def _grow_in_burst(
+    engine: Engine, decoder: BurstDecoder, rows: list[Row], decoding: Decoding, should_stop: Stopper
+) -> list[Row]:
+    """Give each unfinished rollout a row of its own, and several more tokens. Returns those rows."""
+    parents, rows = _branch(rows, apart=True)
+    if not rows:
+        return rows
+    rollouts = [rollout for (rollout,) in rows]
+    count = min(engine.burst, decoding.max_tokens - max(len(rollout.tokens) for rollout in rollouts))
+    uniforms = np.stack([rollout.random.random((count, 2)) for rollout in rollouts], 1)
+    decoder.reserve(parents, count)
+    burst = run_burst(engine, decoder, [rollout.tokens[-1] for rollout in rollouts], uniforms, decoding.temperature)
+    for step in zip(burst.tokens, burst.logprobs, _on_host(burst.hidden, decoding), strict=True):
+        for rollout, token, logprob, state in zip(rollouts, *step, strict=True):
+            if not rollout.stop_reason:
+                rollout.add(token, logprob, state, decoding, should_stop)
+    return rows
+
+
+def _on_host(hidden: Tensor, decoding: Decoding) -> np.ndarray:
+    """Without their coordinates, if no feature needs them."""
+    return (hidden if decoding.state_positions else hidden[..., :0]).float().cpu().numpy()
+
+
+def _branch(rows: list[Row], apart: bool = False) -> tuple[np.ndarray, list[Row]]:
+    """Split each row by its rollouts' last token, or wholly `apart`, and drop the finished.
+
+    Returns each new row's parent, and the rows.
+    """
     children: dict[tuple[int, int], Row] = {}
     for parent, row in enumerate(rows):
-        for rollout in row:
+        for number, rollout in enumerate(row):
             if not rollout.stop_reason:
-                children.setdefault((parent, rollout.tokens[-1]), []).append(rollout)
+                children.setdefault((parent, number if apart else rollout.tokens[-1]), []).append(rollout)
     # A row that keeps its parent's place needs no copy of its cache.
-    staying = {parent: (parent, token) for parent, token in children if parent < len(children)}
+    staying = {parent: (parent, branch) for parent, branch in children if parent < len(children)}
     moving = (key for key in children if staying.get(key[0]) != key)
     order = [staying.get(place) or next(moving) for place in range(len(children))]
     return np.array([parent for parent, _ in order], np.int64), [children[key] for key in order]

@@ -89,14 +89,27 @@ class Head:
         logprobs = torch.empty(len(rows), device=hidden.device)
         numbers = torch.as_tensor(uniforms, device=hidden.device)
         for chunk, entries, places in self.chunks(hidden, rows):
-            logits = self._tempered(chunk, temperature)
-            likeliest = None if temperature else logits.argmax(-1)[places]
-            table = torch.softmax(logits, -1, out=logits)
-            drawn = _invert(table, places, numbers[entries]) if likeliest is None else likeliest
-            tokens[entries], logprobs[entries] = drawn, table[places, drawn.clamp_(max=table.shape[1] - 1)].log()
-        if not logprobs.isfinite().all():
-            raise BackendError("The model's logits are not finite. Check its weights, or lower optimizer.lr.")
+            tokens[entries], logprobs[entries] = self._draw(chunk, places, numbers[entries], temperature)
+        require_finite(logprobs)
         return tokens.tolist(), logprobs.tolist()
+
+    def draw_each(self, hidden: Tensor, uniforms: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
+        """As `draw`, with one token for each row, and with nothing sent to the host or from it."""
+        pairs = zip(hidden.split(self.chunk_rows), uniforms.split(self.chunk_rows), strict=True)
+        drawn = [self._draw(h, torch.arange(len(h), device=h.device), numbers, temperature) for h, numbers in pairs]
+        return torch.cat([tokens for tokens, _ in drawn]), torch.cat([logprobs for _, logprobs in drawn])
+
+    def _draw(self, hidden: Tensor, places: Tensor, uniforms: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
+        logits = self._tempered(hidden, temperature)
+        likeliest = None if temperature else logits.argmax(-1)[places]
+        table = torch.softmax(logits, -1, out=logits)
+        drawn = _invert(table, places, uniforms) if likeliest is None else likeliest
+        return drawn, table[places, drawn.clamp_(max=table.shape[1] - 1)].log()
+
+
+def require_finite(logprobs: Tensor) -> None:
+    if not logprobs.isfinite().all():
+        raise BackendError("The model's logits are not finite. Check its weights, or lower optimizer.lr.")
 
 
 def _invert(probabilities: Tensor, places: Tensor, uniforms: Tensor) -> Tensor:

@@ -24,6 +24,8 @@ class LocalSettings(BackendSettings):
     """Tokens in one forward pass; by default 1,024 on a CPU and 8,192 on a GPU. Running out of memory halves it."""
     reuse_activations: bool = True
     """On a CPU, keep the sampling pass's activations, so that the update needs no forward pass."""
+    cuda_graphs: bool = False
+    """On a GPU, replay the tuned path's decoding steps as CUDA graphs. This has never been run."""
     gradient_checkpointing: bool = False
     """Compute each layer again in the backward pass, to save memory."""
     offload_optimizer: bool = False

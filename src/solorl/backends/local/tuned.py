@@ -11,8 +11,8 @@ from torch import Tensor
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from solorl.backends.local.attention import IMPLEMENTATION, Attend
-from solorl.backends.local.cache import Room
-from solorl.backends.local.engine import Decoder, Engine, Forward, replaced_forwards, total_memory
+from solorl.backends.local.cache import DecodeCache, Room
+from solorl.backends.local.engine import BURST, GRAPH_BURST, Decoder, Engine, Forward, replaced_forwards, total_memory
 from solorl.backends.local.head import Head
 from solorl.backends.local.kernels import Kernels
 from solorl.backends.local.projections import Pass, find_projections
@@ -58,6 +58,10 @@ class TunedEngine(Engine):
         widths = {each: sum(each.widths) for each in self.projections if not each.final}
         self._reel = Reel(widths | dict.fromkeys(self.layers, config.hidden_size))
         self._stale = True
+        if self.device.type == "cuda":
+            # Dynamic rotary scaling asks the host how far the positions have come.
+            self.graphs = settings.cuda_graphs and "dynamic" not in str(getattr(config, "rope_parameters", ""))
+            self.burst = GRAPH_BURST if self.graphs else BURST
         groups = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
         self.cache_bytes = 2 * len(self.layers) * groups * head_size(config) * model.dtype.itemsize
 
@@ -116,7 +120,9 @@ class TunedEngine(Engine):
 
     def run(self, tokens: Any, positions: Any, attend: Attend) -> Tensor:
         """Final hidden states [tokens, width] of a flat list of tokens, among which `attend` says who sees whom."""
-        inputs = {"input_ids": self.tensor(tokens)[None], "position_ids": self.tensor(positions)[None]}
+        # Given ids, GPT-2 would bring them to the host to look for padding.
+        embedded = self.model.get_input_embeddings()(self.tensor(tokens)[None])
+        inputs = {"inputs_embeds": embedded, "position_ids": self.tensor(positions)[None]}
         return self.model.base_model(**inputs, use_cache=False, attend=attend).last_hidden_state[0]
 
     def forwards(self, sequences: Sequence[Tokens], tape: Tape | None) -> Iterator[Forward]:
@@ -175,6 +181,15 @@ class _TreeDecoder:
             pairs = zip(parents, tokens, strict=True)
             self._tape_rows = [self.tape.note(self._tape_rows[parent], token) for parent, token in pairs]
         return self.engine.run(tokens, self.cache.extend(), self.cache) if tokens else None
+
+    def reserve(self, parents: np.ndarray, count: int) -> None:
+        assert isinstance(self.cache, DecodeCache)
+        self.cache.branch(parents)
+        self.cache.reserve(count)
+
+    def step(self, tokens: Tensor) -> Tensor:
+        assert isinstance(self.cache, DecodeCache)
+        return self.engine.run(tokens, self.cache.step(), self.cache)
 
 
 class _Deferred(torch.autograd.Function):

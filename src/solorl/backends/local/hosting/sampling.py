@@ -23,9 +23,9 @@ def truncated(head: Head, drawing: Drawing) -> Head:
     def logits(hidden: Tensor) -> Tensor:
         ordered, order = head.logits(hidden).sort(-1, descending=True)
         if drawing.top_k > 0:
-            ordered[:, drawing.top_k :] = -math.inf
+            ordered[:, drawing.top_k :].fill_(-math.inf)
         probabilities = (ordered / temperature).softmax(-1)
-        ordered[probabilities.cumsum(-1) - probabilities >= drawing.top_p] = -math.inf
+        ordered.masked_fill_(probabilities.cumsum(-1) - probabilities >= drawing.top_p, -math.inf)
         return torch.empty_like(ordered).scatter_(-1, order, ordered)
 
     return Head(head.layer, logits) if temperature and (drawing.top_k > 0 or drawing.top_p < 1) else head
