@@ -1,7 +1,7 @@
 """The tuned path: transformers' own model, run over token trees with our attention and projections."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any
 
@@ -131,8 +131,21 @@ class TunedEngine(Engine):
                 yield self._forward(list(range(len(sequences))), tree)
             return
         for part in partition(sequences, self.budget.tokens):
-            with self._patched(None):
-                yield self._forward(part, TokenTree([sequences[index] for index in part]))
+            tree = TokenTree([sequences[index] for index in part])
+            with self._rehearsed(tree):
+                yield self._forward(part, tree)
+
+    def _rehearsed(self, tree: TokenTree) -> AbstractContextManager[None]:
+        """Set up a pass that has no tape from sampling. One made now takes far less memory than autograd's graph."""
+        wanted = (
+            torch.is_grad_enabled() and self.settings.reuse_activations and not self.settings.gradient_checkpointing
+        )
+        if not wanted or not self.projections:
+            return self._patched(None)
+        tape = self._reel.tape(len(tree), dict.fromkeys(self._reel.widths, len(tree)))
+        with self._patched(tape), torch.no_grad():
+            self._forward([], tree)
+        return self._patched(tape, torch.arange(len(tree)))
 
     def _forward(self, indices: list[int], tree: TokenTree) -> Forward:
         return Forward(indices, self.run(tree.tokens, tree.positions, self.kernels.attention(tree)), tree.paths)

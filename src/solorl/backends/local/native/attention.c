@@ -3,7 +3,7 @@
  * Each lane of a vector is one head of one query. The lanes of a vector read the same head of the keys, and a key that
  * several of them see is read once. The softmax is put together a chunk of keys at a time. */
 
-#include "vectors.h"
+#include "team.h"
 
 #define CHUNK 64
 #define STRIP 8 /* sums in flight. It divides CHUNK, and must divide a head's size. */
@@ -136,10 +136,19 @@ INLINE floats capped(floats score, float cap) {
 
 INLINE Heads dense(const float *data, i64 heads, i64 size) { return (Heads){(float *)data, heads * size, size}; }
 
-static void attend_vector(const Problem *p, i64 group, i64 vector, float *out, float *log_totals) {
+INLINE i64 vectors_of(const Problem *p) { return parts_of(p->queries * (p->heads / p->groups), LANES); }
+
+typedef struct {
+    const Problem *problem;
+    float *out, *log_totals;
+} Forward;
+
+static void attend_vector(const void *job, i64 task) {
+    const Forward f = *(const Forward *)job;
+    const Problem *p = f.problem;
     Walk walk;
     floats query[p->size], sums[p->size], weights[CHUNK], largest = splat(-1e30f), total = {0};
-    begin(&walk, p, group, vector);
+    begin(&walk, p, task / vectors_of(p), task % vectors_of(p));
     read_lanes(query, &walk, p->query, p->size, p->scale);
     memset(sums, 0, sizeof sums);
     while (next_chunk(&walk, p)) {
@@ -156,9 +165,9 @@ static void attend_vector(const Problem *p, i64 group, i64 vector, float *out, f
         total = kept * total + added;
         gather(sums, kept, &walk, weights, p->value, p->size);
     }
-    write_lanes(dense(out, p->heads, p->size), &walk, sums, p->size, 1 / total);
-    for (int lane = 0; log_totals && lane < walk.lanes; lane++)
-        log_totals[walk.query[lane] * p->heads + walk.head[lane]] = largest[lane] + __builtin_logf(total[lane]);
+    write_lanes(dense(f.out, p->heads, p->size), &walk, sums, p->size, 1 / total);
+    for (int lane = 0; f.log_totals && lane < walk.lanes; lane++)
+        f.log_totals[walk.query[lane] * p->heads + walk.head[lane]] = largest[lane] + __builtin_logf(total[lane]);
 }
 
 /* out [queries, heads, size], and if wanted the log of each softmax's total [queries, heads].
@@ -169,17 +178,17 @@ void attend(i64 threads, const Problem *p, const Heads *key, const Heads *value,
             memcpy(head_at(p->key, p->nodes[query], group), head_at(*key, query, group), 4 * p->size);
             memcpy(head_at(p->value, p->nodes[query], group), head_at(*value, query, group), 4 * p->size);
         }
-    i64 vectors = parts_of(p->queries * (p->heads / p->groups), LANES);
-#pragma omp parallel for num_threads(threads) schedule(dynamic) if (p->queries * p->heads * p->size > 512)
-    for (i64 task = 0; task < p->groups * vectors; task++) attend_vector(p, task / vectors, task % vectors, out, log_totals);
+    share(p->queries * p->heads * p->size > 512 ? threads : 1, p->groups * vectors_of(p), attend_vector, &(Forward){p, out, log_totals});
 }
 
 typedef struct {
-    Heads out, to_out, to_query, to_key, to_value;
+    const Problem *problem;
     const float *log_totals;
-} Gradients;
+    i64 parts;
+    Heads out, to_out, to_query, to_key, to_value;
+} Backward;
 
-static void attend_vector_backward(const Problem *p, i64 group, i64 vector, const Gradients *g) {
+static void attend_vector_backward(const Problem *p, i64 group, i64 vector, const Backward *g) {
     Walk walk;
     floats query[p->size], to_out[p->size], sums[p->size], weights[CHUNK], slopes[CHUNK], mean = {0}, log_total = {0};
     float cap = p->cap;
@@ -205,18 +214,22 @@ static void attend_vector_backward(const Problem *p, i64 group, i64 vector, cons
     write_lanes(g->to_query, &walk, sums, p->size, splat(p->scale));
 }
 
+static void attend_part_backward(const void *job, i64 task) {
+    Backward g = *(const Backward *)job;
+    const Problem *p = g.problem;
+    i64 part = task % g.parts, offset = part * 2 * p->queries * p->groups * p->size;
+    g.to_key.data += offset, g.to_value.data += offset;
+    for (i64 vector = part; vector < vectors_of(p); vector += g.parts) attend_vector_backward(p, task / g.parts, vector, &g);
+}
+
 /* For queries that are all the nodes. `to_states` [parts, 2, nodes, groups, size] starts at zero. Each part takes a fixed
  * share of the queries, so that no two threads add to one number and the order of the sums never changes. */
 void attend_backward(i64 threads, const Problem *p, const float *out, const float *log_totals, const float *to_out,
                      float *to_query, float *to_states, i64 parts) {
-    i64 vectors = parts_of(p->queries * (p->heads / p->groups), LANES), states = p->queries * p->groups * p->size;
-#pragma omp parallel for num_threads(threads) schedule(dynamic)
-    for (i64 task = 0; task < p->groups * parts; task++) {
-        float *own = to_states + task % parts * 2 * states;
-        Gradients g = {
-            dense(out, p->heads, p->size), dense(to_out, p->heads, p->size), dense(to_query, p->heads, p->size),
-            dense(own, p->groups, p->size), dense(own + states, p->groups, p->size), log_totals,
-        };
-        for (i64 vector = task % parts; vector < vectors; vector += parts) attend_vector_backward(p, task / parts, vector, &g);
-    }
+    Backward job = {
+        p, log_totals, parts,
+        dense(out, p->heads, p->size), dense(to_out, p->heads, p->size), dense(to_query, p->heads, p->size),
+        dense(to_states, p->groups, p->size), dense(to_states + p->queries * p->groups * p->size, p->groups, p->size),
+    };
+    share(threads, p->groups * parts, attend_part_backward, &job);
 }

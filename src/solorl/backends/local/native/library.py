@@ -19,16 +19,14 @@ from solorl import durable
 logger = logging.getLogger(__name__)
 
 _HERE = Path(__file__).parent
-_FLAGS = ["-O3", "-march=native", "-ffp-contract=fast", "-fno-math-errno", "-fno-strict-aliasing", "-fopenmp", "-fPIC"]
+_FLAGS = ["-O3", "-march=native", "-ffp-contract=fast", "-fno-math-errno", "-fno-strict-aliasing", "-pthread", "-fPIC"]
 _SIGNATURES = {
     "project": "ippippp",
     "multiply": "iiiipiipiipi",
     "attend": "ippppp",
     "attend_backward": "ippppppi",
-    "normalize": "iiippdp",
-    "normalize_backward": "iiippdpp",
-    "gate": "iiippip",
-    "gate_backward": "iiippippp",
+    "normalize": "iiippdpp",
+    "gate": "iiippippp",
     "rotate": "iiiipiiippip",
 }
 _TYPES = {"i": ctypes.c_int64, "p": ctypes.c_void_p, "d": ctypes.c_double}
@@ -42,7 +40,7 @@ def available() -> bool:
         said = getattr(error, "stderr", None) or str(error)
         logger.warning(
             "The CPU kernels could not be compiled (%s), so steps are slower. "
-            "Install GCC or name a compiler with OpenMP in CC, or set backend.native_kernels = false.",
+            "Install GCC or Clang, name one in CC, or set backend.native_kernels = false.",
             said.strip().partition("\n")[0][:200],
         )
         return False
@@ -51,7 +49,6 @@ def available() -> bool:
 
 @functools.cache
 def library() -> ctypes.CDLL:
-    """torch is loaded first, so the kernels share its OpenMP threads."""
     compiler = [*shlex.split(os.environ.get("CC") or "cc"), *_FLAGS]
     # The macros name the compiler's version and every instruction set, so machines can share a home folder.
     identity = [*compiler, _run([*compiler, "-dM", "-E", "-x", "c", os.devnull])]

@@ -1,7 +1,7 @@
 /* Matrix products. The right factor is read in panels [depth, PANEL], against a tile of up to ROWS rows at a time.
  * Every sum runs in order of depth, so a result depends neither on the other rows nor on the number of threads. */
 
-#include "vectors.h"
+#include "team.h"
 
 #if defined(__AVX512F__) || defined(__aarch64__)
 #define VECTORS 4 /* 32 registers */
@@ -12,6 +12,7 @@
 #define ROWS 6
 #define TILES_IN_BLOCK 16 /* rows that stay in the cache while every panel passes */
 #define DEPTH_IN_BLOCK 256
+#define WORTH_SHARING (1 << 18) /* multiplications */
 
 const i64 lanes = LANES, panel_width = PANEL;
 
@@ -82,42 +83,46 @@ typedef struct {
     const float *up; /* [panels, largest_rank, PANEL] */
 } Layer;
 
-/* Called by every thread. With few rows the time goes in reading the weight, so each thread takes a run of panels and
- * asks for the next while it works on one. */
-static void apply(const Layer *layer, i64 threads, i64 rows, const float *inputs, const float *lowered, i64 lows, float *out) {
-    i64 tiles = parts_of(rows, ROWS), blocks = parts_of(tiles, TILES_IN_BLOCK), passes = parts_of(tiles, blocks);
-    i64 line = PANEL * (layer->narrow ? 2 : 4), bytes = line * layer->depth, tasks = blocks * layer->panels * passes;
-    i64 run = blocks == 1 ? parts_of(tasks, threads) : 8 * passes;
-#pragma omp for schedule(dynamic, run)
-    for (i64 task = 0; task < tasks; task++) {
-        i64 pass = task % passes, p = task / passes % layer->panels, t = task / passes / layer->panels * passes + pass;
-        if (t >= tiles) continue;
-        i64 row = t * rows / tiles, count = (t + 1) * rows / tiles - row, column = layer->spans[p].column;
-        Tile tile = {
-            .left = inputs + row * layer->depth, .row_step = layer->depth, .depth_step = 1, .depth = layer->depth,
-            .panel = layer->weight + p * bytes,
-            .start = layer->bias ? layer->bias + column : 0,
-            .out = out + row * layer->width + column, .out_step = layer->width,
-            .ahead = layer->weight + (p + 1) * bytes + pass * bytes / passes, .ahead_step = line / passes,
-        };
-        multiply_tile(&tile, count, layer->spans[p].columns, layer->narrow);
-        if (!lowered) continue;
-        tile.left = lowered + row * lows + layer->spans[p].low, tile.row_step = lows, tile.depth = layer->spans[p].rank;
-        tile.panel = (const char *)(layer->up + p * layer->largest_rank * PANEL);
-        tile.start = tile.out, tile.start_step = tile.out_step;
-        tile.ahead = tile.panel + 4 * layer->largest_rank * PANEL, tile.ahead_step = 4 * PANEL;
-        multiply_tile(&tile, count, layer->spans[p].columns, 0);
-    }
+typedef struct {
+    const Layer *layer;
+    i64 rows, tiles, passes, lows;
+    const float *inputs, *lowered;
+    float *out;
+} Application;
+
+/* Tasks go by block of rows, then by panel, then by tile. With few rows the time goes in reading the weight, so the
+ * passes over one panel ask for the next between them. */
+static void apply_to_tile(const void *job, i64 task) {
+    const Application a = *(const Application *)job;
+    const Layer *layer = a.layer;
+    i64 pass = task % a.passes, p = task / a.passes % layer->panels, t = task / a.passes / layer->panels * a.passes + pass;
+    if (t >= a.tiles) return;
+    i64 row = t * a.rows / a.tiles, rows = (t + 1) * a.rows / a.tiles - row, column = layer->spans[p].column;
+    i64 line = PANEL * (layer->narrow ? 2 : 4), bytes = line * layer->depth;
+    Tile tile = {
+        .left = a.inputs + row * layer->depth, .row_step = layer->depth, .depth_step = 1, .depth = layer->depth,
+        .panel = layer->weight + p * bytes,
+        .start = layer->bias ? layer->bias + column : 0,
+        .out = a.out + row * layer->width + column, .out_step = layer->width,
+        .ahead = layer->weight + (p + 1) * bytes + pass * bytes / a.passes, .ahead_step = line / a.passes,
+    };
+    multiply_tile(&tile, rows, layer->spans[p].columns, layer->narrow);
+    if (!a.lowered) return;
+    tile.left = a.lowered + row * a.lows + layer->spans[p].low, tile.row_step = a.lows, tile.depth = layer->spans[p].rank;
+    tile.panel = (const char *)(layer->up + p * layer->largest_rank * PANEL);
+    tile.start = tile.out, tile.start_step = tile.out_step;
+    tile.ahead = tile.panel + 4 * layer->largest_rank * PANEL, tile.ahead_step = 4 * PANEL;
+    multiply_tile(&tile, rows, layer->spans[p].columns, 0);
 }
 
 /* out [rows, width] from inputs [rows, depth]. With LoRA, `down` is its first factor and `lowered` has room for that. */
 void project(i64 threads, const Layer *layer, const Layer *down, i64 rows, const float *inputs, float *lowered, float *out) {
     if (!rows) return;
-#pragma omp parallel num_threads(threads) if (rows * layer->width * layer->depth > 1 << 16)
-    {
-        if (down) apply(down, threads, rows, inputs, 0, 0, lowered);
-        apply(layer, threads, rows, inputs, lowered, down ? down->width : 0, out);
-    }
+    if (down) project(threads, down, 0, rows, inputs, 0, lowered);
+    i64 tiles = parts_of(rows, ROWS), blocks = parts_of(tiles, TILES_IN_BLOCK), passes = parts_of(tiles, blocks);
+    Application job = {layer, rows, tiles, passes, down ? down->width : 0, inputs, lowered, out};
+    i64 worth = tiles * ROWS * layer->width * layer->depth > WORTH_SHARING;
+    share(worth ? threads : 1, blocks * layer->panels * passes, apply_to_tile, &job);
 }
 
 INLINE void fill_panel(float *panel, const char *right, i64 step, i64 depth, i64 columns, int narrow) {
@@ -132,32 +137,43 @@ INLINE void fill_panel(float *panel, const char *right, i64 step, i64 depth, i64
     }
 }
 
+typedef struct {
+    i64 rows, columns, depth, row_step, depth_step, right_step, narrow, add, tiles, blocks;
+    const float *left;
+    const char *right;
+    float *out;
+} Product;
+
+/* A block of rows by a panel, which is made from `right` a part of its depth at a time. */
+static void multiply_block(const void *job, i64 task) {
+    const Product m = *(const Product *)job;
+    i64 panels = parts_of(m.columns, PANEL), block = task / panels, column = task % panels * PANEL;
+    i64 width = least(PANEL, m.columns - column), size = m.narrow ? 2 : 4, step = m.right_step * size;
+    _Alignas(LINE) float panel[DEPTH_IN_BLOCK * PANEL];
+    for (i64 k = 0; k < m.depth; k += DEPTH_IN_BLOCK) {
+        i64 length = least(DEPTH_IN_BLOCK, m.depth - k);
+        const char *source = m.right + k * step + column * size;
+        if (width < PANEL) fill_panel(panel, source, step, length, width, m.narrow);
+        else if (m.narrow) fill_panel(panel, source, step, length, PANEL, 1);
+        else fill_panel(panel, source, step, length, PANEL, 0);
+        for (i64 t = block * m.tiles / m.blocks; t < (block + 1) * m.tiles / m.blocks; t++) {
+            i64 row = t * m.rows / m.tiles;
+            float *out = m.out + row * m.columns + column;
+            Tile tile = {
+                .left = m.left + row * m.row_step + k * m.depth_step, .row_step = m.row_step, .depth_step = m.depth_step,
+                .depth = length, .panel = (const char *)panel, .ahead = (const char *)panel,
+                .start = m.add || k ? out : 0, .start_step = m.columns, .out = out, .out_step = m.columns,
+            };
+            multiply_tile(&tile, (t + 1) * m.rows / m.tiles - row, width, 0);
+        }
+    }
+}
+
 /* out [rows, columns] = left @ right, or += with `add`. `right` has dense rows, in bfloat16 if `narrow`. */
 void multiply(i64 threads, i64 rows, i64 columns, i64 depth, const float *left, i64 row_step, i64 depth_step,
               const char *right, i64 right_step, i64 narrow, float *out, i64 add) {
-    i64 tiles = parts_of(rows, ROWS), panels = parts_of(columns, PANEL), size = narrow ? 2 : 4;
-    i64 blocks = parts_of(tiles, 2 * TILES_IN_BLOCK);
+    i64 tiles = parts_of(rows, ROWS), panels = parts_of(columns, PANEL), blocks = parts_of(tiles, 2 * TILES_IN_BLOCK);
     if (blocks * panels < threads) blocks = least(tiles, threads);
-#pragma omp parallel for num_threads(threads) schedule(dynamic) if (rows * columns * depth > 1 << 16)
-    for (i64 task = 0; task < blocks * panels; task++) {
-        i64 block = task / panels, column = task % panels * PANEL, width = least(PANEL, columns - column);
-        _Alignas(LINE) float panel[DEPTH_IN_BLOCK * PANEL];
-        for (i64 k = 0; k < depth; k += DEPTH_IN_BLOCK) {
-            i64 length = least(DEPTH_IN_BLOCK, depth - k);
-            const char *source = right + (k * right_step + column) * size;
-            if (width < PANEL) fill_panel(panel, source, right_step * size, length, width, narrow);
-            else if (narrow) fill_panel(panel, source, right_step * size, length, PANEL, 1);
-            else fill_panel(panel, source, right_step * size, length, PANEL, 0);
-            for (i64 t = block * tiles / blocks; t < (block + 1) * tiles / blocks; t++) {
-                i64 row = t * rows / tiles;
-                Tile tile = {
-                    .left = left + row * row_step + k * depth_step, .row_step = row_step, .depth_step = depth_step,
-                    .depth = length, .panel = (const char *)panel, .ahead = (const char *)panel,
-                    .start = add || k ? out + row * columns + column : 0, .start_step = columns,
-                    .out = out + row * columns + column, .out_step = columns,
-                };
-                multiply_tile(&tile, (t + 1) * rows / tiles - row, width, 0);
-            }
-        }
-    }
+    Product job = {rows, columns, depth, row_step, depth_step, right_step, narrow, add, tiles, blocks, left, right, out};
+    share(rows * columns * depth > WORTH_SHARING ? threads : 1, blocks * panels, multiply_block, &job);
 }

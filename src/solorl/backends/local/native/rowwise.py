@@ -68,7 +68,7 @@ class _Normalize(torch.autograd.Function):
     @staticmethod
     def compute(gain: Tensor, epsilon: float, inputs: Tensor) -> Tensor:
         out = torch.empty_like(inputs)
-        library().normalize(*_Normalize.arguments(gain, epsilon, inputs), address(out))
+        library().normalize(*_Normalize.arguments(gain, epsilon, inputs), None, address(out))
         return out
 
     @staticmethod
@@ -81,7 +81,7 @@ class _Normalize(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> Any:
         (gain, inputs), gradient = ctx.saved_tensors, gradient.contiguous()
         out = torch.empty_like(inputs)
-        library().normalize_backward(*_Normalize.arguments(gain, ctx.epsilon, inputs), address(gradient), address(out))
+        library().normalize(*_Normalize.arguments(gain, ctx.epsilon, inputs), address(gradient), address(out))
         return None, None, out
 
 
@@ -95,7 +95,7 @@ class _Gate(torch.autograd.Function):
     @staticmethod
     def compute(gates: Tensor, ups: Tensor) -> Tensor:
         out = gates.new_empty(gates.shape)
-        library().gate(*_Gate.arguments(gates, ups), address(out))
+        library().gate(*_Gate.arguments(gates, ups), None, address(out), None)
         return out
 
     @staticmethod
@@ -106,7 +106,7 @@ class _Gate(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Any:
         tensors = gradient.contiguous(), gradient.new_empty(gradient.shape), gradient.new_empty(gradient.shape)
-        library().gate_backward(*_Gate.arguments(*ctx.saved_tensors), *map(address, tensors))
+        library().gate(*_Gate.arguments(*ctx.saved_tensors), *map(address, tensors))
         return tensors[1:]
 
 
