@@ -94,10 +94,15 @@ def test_the_tuned_path_gives_plain_logprobs_and_gradients(architecture, rank, r
 
 @pytest.mark.parametrize("architecture", [*tiny.BATCHED, "llama", "gpt2", "gemma2"])
 @pytest.mark.parametrize("rank", [4, 0])
-def test_the_batched_path_gives_plain_logprobs_and_gradients(architecture, rank):
-    learner = open_learner(architecture, rank, path="batched", token_budget=40)
-    assert learner.describe()["path"] == ("batched, without a cache" if architecture == "rwkv" else "batched")
+@on_both_kernels
+def test_the_batched_path_gives_plain_logprobs_and_gradients_also_after_an_update(architecture, rank, native):
+    learner = open_learner(architecture, rank, path="batched", token_budget=40, native_kernels=native)
+    cached = architecture != "rwkv"
+    assert learner.describe()["path"] == ("batched" if cached else "batched, without a cache")
+    assert learner.describe()["kernels"] == ("native" if native and cached else "torch")
     assert_matches_plain(learner, requests())
+    learner.step(0.0, 1e-2)
+    assert_matches_plain(learner, requests(1))
 
 
 @pytest.mark.parametrize("architecture", ["llama", "qwen3_5_text", "opt"])

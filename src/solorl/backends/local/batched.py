@@ -1,7 +1,7 @@
 """The batched path, for any causal model: padded batches through its own forward pass and its own cache."""
 
 import inspect
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property, partial
 from typing import Any
@@ -10,10 +10,11 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
-from transformers.modeling_layers import GradientCheckpointingLayer
 
 from solorl.backends.local.engine import BURST, Decoder, Engine, Forward, replaced_forwards
 from solorl.backends.local.head import Head
+from solorl.backends.local.kernels import NATIVE, TORCH, Kernels
+from solorl.backends.local.projections import single_projections
 from solorl.backends.local.settings import LocalSettings
 from solorl.backends.local.tape import Tape
 from solorl.records import Tokens
@@ -26,21 +27,24 @@ class BatchedEngine(Engine):
     forward pass padded on the right, which is slow but right for every causal model.
     """
 
-    def __init__(self, model: Any, settings: LocalSettings, cached: bool) -> None:
-        super().__init__(model, settings)
+    def __init__(self, model: Any, settings: LocalSettings, cached: bool, kernels: Kernels = TORCH) -> None:
+        super().__init__(model, settings, kernels)
+        if kernels is NATIVE and self.can_pack:
+            self.projections = single_projections(self.layers, kernels)
         self.cached, self.path = cached, "batched" if cached else "batched, without a cache"
         self.burst = BURST if cached and self.device.type == "cuda" else 0
         self._any_token = self.tensor([[0]])
         self.arguments = inspect.signature(model.forward).parameters
         self._output_layer = model.get_output_embeddings()
-        self.head = Head(self._output_layer)
+        transform: Callable[[Tensor], Tensor] | None = None
         with torch.no_grad():
             width = self._output_layer.weight.shape[1]
             hidden = torch.linspace(-30, 30, width, device=self.device, dtype=model.dtype)[None]
             if not torch.equal(self._own_logits(hidden).float(), self._output_layer(hidden).float()):
-                self.head = Head(self._output_layer, self._own_logits)
+                transform = self._own_logits
             elif type(self._output_layer) is not torch.nn.Linear:
-                self.head = Head(self._output_layer, self._output_layer)
+                transform = self._output_layer
+        self.head = Head(self._output_layer, transform, kernels)
 
     def _own_logits(self, hidden: Tensor) -> Tensor:
         """Whatever the model does after its output layer (a scale, a cap), by handing that layer `hidden`."""
@@ -70,8 +74,8 @@ class BatchedEngine(Engine):
         waiting = sorted(range(len(sequences)), key=lambda index: -len(sequences[index]))
         # transformers' own switch works only in training mode, which would turn dropout on.
         recompute = self.settings.gradient_checkpointing and torch.is_grad_enabled()
-        layers = [m for m in self.model.modules() if recompute and isinstance(m, GradientCheckpointingLayer)]
-        with replaced_forwards([(m, partial(checkpoint, m.forward, use_reentrant=False)) for m in layers]):
+        recomputed = [(m, partial(checkpoint, m.forward, use_reentrant=False)) for m in self.layers if recompute]
+        with replaced_forwards([*recomputed, *self.packed_forwards()]):
             while waiting:
                 count = max(1, self.budget.tokens // len(sequences[waiting[0]]))
                 part, waiting = waiting[:count], waiting[count:]
@@ -88,7 +92,8 @@ class BatchedEngine(Engine):
         row_bytes = token_bytes * (longest + max_tokens) + self._state_bytes
         # A prefill holds a few activations of every prompt token at once, which the token budget bounds loosely.
         rows = min(self.budget.memory / row_bytes, 16 * self.budget.tokens / longest)
-        yield _CachedDecoder(self, max(1, min(int(rows), self.budget.rows)))
+        with replaced_forwards(self.packed_forwards()):
+            yield _CachedDecoder(self, max(1, min(int(rows), self.budget.rows)))
 
     @cached_property
     def _state_bytes(self) -> int:

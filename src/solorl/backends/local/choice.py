@@ -1,7 +1,7 @@
 """Picks the fastest engine that is shown, on this very model, to agree with a plain forward pass."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -26,15 +26,8 @@ _STRIDES = (131, 997)
 
 def choose_engine(model: Any, settings: LocalSettings) -> Engine:
     """model: a transformers model. For a PEFT model, pass `get_base_model()`."""
-    candidates: dict[str, Callable[[], Engine]] = {"cached": lambda: BatchedEngine(model, settings, cached=True)}
-    causal = not getattr(model.config, "use_bidirectional_attention", False)
-    if settings.path == "auto" and model.config.model_type in ARCHITECTURES and causal:
-        candidates = {"tuned": lambda: TunedEngine(model, settings, TORCH), **candidates}
-        suited = model.device.type == "cpu" and model.dtype == torch.float32
-        if settings.native_kernels and suited and not head_size(model.config) % SIZE_MULTIPLE and library.available():
-            candidates = {"native": lambda: TunedEngine(model, settings, NATIVE), **candidates}
     tolerance = 2e-3 if model.dtype == torch.float32 else 0.3
-    for name, build in candidates.items():
+    for name, build in _candidates(model, settings):
         try:
             engine = build()
             # A fault shows on any tokens, and bad luck in rounding does not.
@@ -42,7 +35,7 @@ def choose_engine(model: Any, settings: LocalSettings) -> Engine:
                 gap = _gap(engine, _STRIDES[1])
         # Whatever an unfamiliar model or a new transformers raises, a slower engine can still run it.
         except Exception as error:
-            logger.warning("This model cannot take the %s path (%s: %s).", name, type(error).__name__, error)
+            logger.warning("This model cannot take the %s (%s: %s).", name, type(error).__name__, error)
             continue
         if gap <= tolerance:
             return engine
@@ -50,8 +43,22 @@ def choose_engine(model: Any, settings: LocalSettings) -> Engine:
         if getattr(model, "quantized", False):
             logger.warning("This quantised model's log-probabilities depend on the batch, here by %.2g.", gap)
             return engine
-        logger.warning("This model cannot take the %s path: log-probabilities differ by %.2g.", name, gap)
+        logger.warning("This model cannot take the %s: log-probabilities differ by %.2g.", name, gap)
     return BatchedEngine(model, settings, cached=False)
+
+
+def _candidates(model: Any, settings: LocalSettings) -> Iterator[tuple[str, Callable[[], Engine]]]:
+    """The fastest first."""
+    suited = model.device.type == "cpu" and model.dtype == torch.float32
+    native = settings.native_kernels and suited and library.available()
+    causal = not getattr(model.config, "use_bidirectional_attention", False)
+    if settings.path == "auto" and model.config.model_type in ARCHITECTURES and causal:
+        if native and not head_size(model.config) % SIZE_MULTIPLE:
+            yield "tuned path on native kernels", lambda: TunedEngine(model, settings, NATIVE)
+        yield "tuned path", lambda: TunedEngine(model, settings, TORCH)
+    if native:
+        yield "cached path on native kernels", lambda: BatchedEngine(model, settings, True, NATIVE)
+    yield "cached path", lambda: BatchedEngine(model, settings, True)
 
 
 @torch.no_grad()

@@ -11,9 +11,11 @@ import numpy as np
 import psutil
 import torch
 from torch import Tensor
+from transformers.modeling_layers import GradientCheckpointingLayer
 
 from solorl.backends.local.head import Head
-from solorl.backends.local.kernels import TORCH, Kernels
+from solorl.backends.local.kernels import Kernels
+from solorl.backends.local.projections import Projection
 from solorl.backends.local.settings import LocalSettings
 from solorl.backends.local.tape import Tape
 from solorl.records import Datum, Tokens
@@ -109,16 +111,32 @@ class Engine(ABC):
 
     path: str
     head: Head
-    kernels: Kernels = TORCH
     burst = 0
     """Tokens to draw before the host looks at them, which needs a `BurstDecoder`. With 0, it looks at each."""
     graphs = False
     """Whether a burst's steps are replayed as a CUDA graph."""
 
-    def __init__(self, model: Any, settings: LocalSettings) -> None:
-        self.model, self.settings = model, settings
+    def __init__(self, model: Any, settings: LocalSettings, kernels: Kernels) -> None:
+        self.model, self.settings, self.kernels = model, settings, kernels
         self.device: torch.device = model.device
         self.budget = Budget.of(settings, self.device)
+        self.layers = torch.nn.ModuleList(m for m in model.modules() if isinstance(m, GradientCheckpointingLayer))
+        self.projections: list[Projection] = []
+        self._stale = True
+
+    @property
+    def can_pack(self) -> bool:
+        """Packing may hold the weights twice, and its kernels are for float32 on a CPU."""
+        roomy = sum(weight.nbytes for weight in self.layers.parameters()) < total_memory(self.device) / 4
+        return roomy and self.device.type == "cpu" and self.model.dtype == torch.float32
+
+    def packed_forwards(self) -> list[tuple[Any, Callable]]:
+        """The linear layers that `projections` stand in for, each with a `forward` by the current weights."""
+        if self._stale:
+            for projection in self.projections:
+                projection.refresh()
+            self._stale = False
+        return [pair for projection in self.projections for pair in projection.forwards()]
 
     @abstractmethod
     def decoder(
@@ -137,8 +155,9 @@ class Engine(ABC):
     def compact(self) -> None:  # noqa: B027
         """Hold the model's frozen weights in less memory, with the same values. No other engine may share them."""
 
-    def weights_changed(self) -> None:  # noqa: B027
+    def weights_changed(self) -> None:
         """Call this after any change to the model's weights."""
+        self._stale = True
 
     def tensor(self, values: Any) -> Tensor:
         return torch.as_tensor(values, device=self.device)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -114,19 +115,26 @@ class Projection:
         self._linear.adapt([m.parameters[0] for m in adapted], [m.parameters[1] * m.scale for m in adapted])
 
     def forwards(self) -> Iterator[tuple[Any, Callable[[Tensor], Tensor]]]:
+        if len(self.members) == 1:
+            yield self.members[0].module, lambda inputs: self._project(inputs)[0]
+            return
         for index, member in enumerate(self.members):
-            yield member.module, lambda inputs, index=index: self._output(index, inputs)  # type: ignore[misc]
+            yield member.module, partial(self._output, index)
+
+    def _project(self, inputs: Tensor) -> list[Tensor]:
+        """inputs: [..., in] -> [..., out] for each member."""
+        *leading, width = inputs.shape
+        flat = inputs.reshape(-1, width)
+        outputs = _Project.apply(self, flat, *self.parameters) if torch.is_grad_enabled() else self.compute(flat)
+        return [output.view(*leading, width) for output, width in zip(outputs, self.widths, strict=True)]
 
     def _output(self, index: int, inputs: Tensor) -> Tensor:
-        """inputs: [1, rows, in] -> [1, rows, out]."""
         if inputs is not self._inputs:
-            flat = inputs.squeeze(0)  # the backward pass of an index would fill and copy a whole tensor
-            outputs = _Project.apply(self, flat, *self.parameters) if torch.is_grad_enabled() else self.compute(flat)
-            self._inputs, self._outputs = inputs, dict(enumerate(outputs))
+            self._inputs, self._outputs = inputs, dict(enumerate(self._project(inputs)))
         output = self._outputs.pop(index)
         if not self._outputs:
             self._inputs = None
-        return output[None]
+        return output
 
     def compute(self, inputs: Tensor) -> tuple[Tensor, ...]:
         tape, rows = self.current.tape, self.current.rows
@@ -181,13 +189,10 @@ class _Project(torch.autograd.Function):
         return None, *ctx.projection.backward(ctx.saved_tensors[0], gradients, ctx.needs_input_grad[1])
 
 
-def find_projections(layer: Any, current: Pass, kernels: Kernels) -> list[Projection]:
-    """A projection for every plain or LoRA linear module of a decoder layer. Other adapters are left to PEFT."""
+def fused_projections(layer: Any, current: Pass, kernels: Kernels) -> list[Projection]:
+    """For a decoder layer of a known architecture."""
     projections = []
-    for parent in layer.modules():
-        if isinstance(parent, lora.LoraLayer | torch.nn.ModuleDict):
-            continue
-        linear = {name: module for name, module in parent.named_children() if _packable(module)}
+    for parent, linear in _linear_children(layer):
         for names in _SIBLINGS:
             if all(name in linear for name in names) and len({_kind(linear[name]) for name in names}) == 1:
                 projections.append(Projection([linear.pop(name) for name in names], current, kernels))
@@ -196,6 +201,19 @@ def find_projections(layer: Any, current: Pass, kernels: Kernels) -> list[Projec
             last = parent is layer.mlp and name in _FINAL
             projections[-1].final = last and not hasattr(layer, "post_feedforward_layernorm")
     return projections
+
+
+def single_projections(layers: Any, kernels: Kernels) -> list[Projection]:
+    """For any modules, since nothing is assumed of how they use their linear layers."""
+    modules = dict.fromkeys(module for _, linear in _linear_children(layers) for module in linear.values())
+    return [Projection([module], Pass(), kernels) for module in modules]
+
+
+def _linear_children(root: Any) -> Iterator[tuple[Any, dict[str, Any]]]:
+    """Each module, with its plain and LoRA linear layers by name. Other adapters are left to PEFT."""
+    for parent in root.modules():
+        if not isinstance(parent, lora.LoraLayer | torch.nn.ModuleDict):
+            yield parent, {name: module for name, module in parent.named_children() if _packable(module)}
 
 
 def _kind(module: Any) -> tuple[bool, bool]:

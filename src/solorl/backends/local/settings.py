@@ -17,7 +17,7 @@ class LocalSettings(BackendSettings):
     path: Literal["auto", "batched"] = "auto"
     """`batched` keeps a model off the tuned path."""
     native_kernels: bool = True
-    """On a CPU, compile the tuned path's kernels for this machine. Without a C compiler, torch's own are used."""
+    """On a CPU, compile solorl's kernels for this machine. Without a C compiler, torch's own are used."""
     memory_gb: float | None = Field(None, gt=0)
     """The most that cached keys and kept activations may each take; by default a third of the device's memory."""
     token_budget: int | None = Field(None, ge=1)

@@ -8,14 +8,13 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from transformers.modeling_layers import GradientCheckpointingLayer
 
 from solorl.backends.local.attention import IMPLEMENTATION, Attend
 from solorl.backends.local.cache import DecodeCache, Room
-from solorl.backends.local.engine import BURST, GRAPH_BURST, Decoder, Engine, Forward, replaced_forwards, total_memory
+from solorl.backends.local.engine import BURST, GRAPH_BURST, Decoder, Engine, Forward, replaced_forwards
 from solorl.backends.local.head import Head
 from solorl.backends.local.kernels import Kernels
-from solorl.backends.local.projections import Pass, find_projections
+from solorl.backends.local.projections import Pass, fused_projections
 from solorl.backends.local.settings import LocalSettings
 from solorl.backends.local.tape import ROOT, Reel, Tape
 from solorl.backends.tree import TokenTree, common_length, count_nodes, partition
@@ -40,33 +39,22 @@ class TunedEngine(Engine):
     path = "tuned"
 
     def __init__(self, model: Any, settings: LocalSettings, kernels: Kernels) -> None:
-        super().__init__(model, settings)
-        self.kernels = kernels
+        super().__init__(model, settings, kernels)
         config, head = model.config, model.get_output_embeddings()
         cap = getattr(config, "final_logit_softcapping", None)
         self.head = Head(head, (lambda hidden: torch.tanh(head(hidden) / cap) * cap) if cap else None, kernels)
-        self.layers = torch.nn.ModuleList(m for m in model.modules() if isinstance(m, GradientCheckpointingLayer))
         self.current = Pass()
-        # Packing may hold the weights twice, and its kernels are for float32 on a CPU.
-        weight_bytes = sum(weight.nbytes for weight in self.layers.parameters())
-        pack = self.device.type == "cpu" and model.dtype == torch.float32
-        pack = pack and weight_bytes < total_memory(self.device) / 4
-        self.projections = [
-            each for layer in self.layers if pack for each in find_projections(layer, self.current, kernels)
-        ]
+        for layer in self.layers if self.can_pack else ():
+            self.projections += fused_projections(layer, self.current, kernels)
         self._stand_ins = [pair for layer in self.layers for pair in kernels.stand_ins(layer)]
         widths = {each: sum(each.widths) for each in self.projections if not each.final}
         self._reel = Reel(widths | dict.fromkeys(self.layers, config.hidden_size))
-        self._stale = True
         if self.device.type == "cuda":
             # Dynamic rotary scaling asks the host how far the positions have come.
             self.graphs = settings.cuda_graphs and "dynamic" not in str(getattr(config, "rope_parameters", ""))
             self.burst = GRAPH_BURST if self.graphs else BURST
         groups = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
         self.cache_bytes = 2 * len(self.layers) * groups * head_size(config) * model.dtype.itemsize
-
-    def weights_changed(self) -> None:
-        self._stale = True
 
     def compact(self) -> None:
         for projection in self.projections:
@@ -92,11 +80,7 @@ class TunedEngine(Engine):
     @contextmanager
     def _patched(self, tape: Tape | None, rows: Tensor | None = None) -> Iterator[None]:
         """Outside this block the model is untouched, and so remains the plain twin of this path."""
-        if self._stale:
-            for projection in self.projections:
-                projection.refresh()
-            self._stale = False
-        forwards = self._stand_ins + [pair for each in self.projections for pair in each.forwards()]
+        forwards = self._stand_ins + self.packed_forwards()
         if tape or (self.settings.gradient_checkpointing and torch.is_grad_enabled()):
             forwards += [(layer, partial(self._layer, layer, layer.forward)) for layer in self.layers]
         plain, self.model.config._attn_implementation = self.model.config._attn_implementation, IMPLEMENTATION
