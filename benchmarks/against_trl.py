@@ -25,9 +25,12 @@ def machine() -> tuple[float, int, int]:
 
     device = "cuda" if torch.cuda.is_available() else "cpu"
     matrix, best = torch.randn(2048, 2048, device=device), float("inf")
-    for _ in range(10):
+    products = [lambda: matrix @ matrix]
+    if device == "cpu" and torch.backends.mkldnn.is_available():  # on AMD processors, twice as fast as torch's BLAS
+        products.append(lambda: torch.ops.mkldnn._linear_pointwise(matrix, matrix, None, "none", [], ""))
+    for product in products * 10:
         started = time.perf_counter()
-        (matrix @ matrix)[0, 0].item()
+        product()[0, 0].item()
         best = min(best, time.perf_counter() - started)
     with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.from_pretrained(MODEL))
@@ -64,7 +67,9 @@ def main() -> None:
         best = min(trials, key=lambda size: trials[size]["update"], default=candidates[0])
         peer = in_own_process(str(HERE / "trl_side.py"), job | {"micro_batch": best, "steps": steps})
         results.append((f"{task}, {grouped}", f"TRL, micro-batch {best}", peer, peer))
-        results += [(f"{task}, {shape}", "solorl", result, peer) for shape, result in ours.items()]
+        results += [
+            (f"{task}, {shape}", f"solorl, {result['kernels']} kernels", result, peer) for shape, result in ours.items()
+        ]
 
     rate, layers, head = machine()
     versions = ", ".join(f"{name} {metadata.version(name)}" for name in ("torch", "transformers", "peft", "trl"))

@@ -1,7 +1,7 @@
 """How a step's time and memory grow with its rollouts, its prompts and its vocabulary, and beside a busy process.
 
-Usage: python benchmarks/growth.py [rollouts | prompts | logits | neighbor]
-Each case has a process of its own. Prompts are random tokens, which share no prefix.
+Usage: python benchmarks/growth.py [task | rollouts | roomy | prompts | logits | neighbor]
+Each case has a process of its own. But for `task`, prompts are random tokens, which share no prefix.
 """
 
 import subprocess
@@ -10,7 +10,8 @@ import time
 from typing import Any
 
 import numpy as np
-from workloads import LEARNING_RATE, MODEL, peak_memory
+import workloads
+from workloads import LEARNING_RATE, MODEL, in_own_process, peak_memory, recipe
 
 from solorl import process
 from solorl.backends.local.settings import LocalSettings
@@ -20,8 +21,8 @@ from solorl.models.settings import ModelSettings
 from solorl.records import Datum, Loss
 
 
-def warm_learner() -> Any:
-    learner = LocalSettings().open(Blueprint(ModelSettings(name=MODEL), OptimizerSettings(), 0))
+def warm_learner(**settings: Any) -> Any:
+    learner = LocalSettings(**settings).open(Blueprint(ModelSettings(name=MODEL), OptimizerSettings(), 0))
     step(learner, 16, 20)
     return learner
 
@@ -39,12 +40,20 @@ def step(learner: Any, rollouts: int, prompt_length: int, max_tokens: int = 5) -
     return time.perf_counter() - started
 
 
-def grow(*shapes: tuple[int, int]) -> None:
-    learner = warm_learner()
+def grow(*shapes: tuple[int, int], **settings: Any) -> None:
+    learner = warm_learner(**settings)
     for rollouts, length in shapes:
+        step(learner, rollouts, length)  # the first step of a size pays for its pages
         seconds, tokens = step(learner, rollouts, length), rollouts * (length + 4)
         cost = f"{seconds:.2f} s, {1000 * seconds / tokens:.2f} ms a token, peak {peak_memory() / 1e9:.2f} GB"
         print(f"{rollouts} rollouts, prompts of {length} tokens: {cost}", flush=True)
+
+
+def task() -> None:
+    for group_size, rollouts in (8, 64), (1, 64), (8, 640), (1, 640):
+        result = in_own_process(workloads.__file__, recipe("largest", rollouts // group_size, group_size, 3))
+        cost = f"{result['seconds']:.2f} s, peak {result['peak_memory'] / 1e9:.2f} GB"
+        print(f"largest, {rollouts // group_size} x {group_size}: {cost}", flush=True)
 
 
 def neighbor() -> None:
@@ -76,7 +85,9 @@ def logits() -> None:
 
 
 CASES = {
+    "task": task,
     "rollouts": lambda: grow((16, 20), (160, 20)),
+    "roomy": lambda: grow((16, 20), (160, 20), memory_gb=8),
     "prompts": lambda: grow((8, 40), (8, 400)),
     "logits": logits,
     "neighbor": neighbor,

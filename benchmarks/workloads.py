@@ -70,9 +70,11 @@ def time_solorl(table: dict[str, Any]) -> dict[str, Any]:
     from solorl.training.run import Context, train_run
     from solorl.training.setup import Setup
 
-    ends, rows = [], []
+    ends, rows, backend = [], [], {}
 
     def watch(event: Any) -> None:
+        if event.kind == "start":
+            backend.update(event.data["backend"])
         if event.kind == "step":
             ends.append(time.perf_counter())
             rows.append(event.data)
@@ -87,6 +89,7 @@ def time_solorl(table: dict[str, Any]) -> dict[str, Any]:
         "sample": fmean(row["sample_seconds"] for row in rows[1:]),
         "update": fmean(row["update_seconds"] for row in rows[1:]),
         "peak_memory": peak_memory(),
+        "kernels": backend.get("kernels"),
         "sequences": [[(r.prompt_ids, r.sampled_ids) for r in batch.rollouts] for batch in batches[1:]],
         "prompts": [decode(r.prompt_ids) for batch in batches for r in batch.rollouts[:: table["group_size"]]],
     }

@@ -63,7 +63,7 @@ static int next_chunk(Walk *walk, const Problem *p) {
 
 INLINE ints sees(const Walk *walk, int key) {
     words lanes;
-    UNROLLED for (int lane = 0; lane < LANES; lane++) lanes[lane] = 1u << lane;
+    UNROLLED(lane, LANES) lanes[lane] = 1u << lane;
     return (lanes & walk->seen_by[key]) != 0;
 }
 
@@ -89,15 +89,17 @@ static void dot(floats *products, const Walk *walk, const floats *lanes, Heads r
     for (int first = 0; first < walk->count; first += STRIP) {
         floats sums[STRIP] = {0};
         const float *row[STRIP];
-        UNROLLED for (int j = 0; j < STRIP; j++) {
+        UNROLLED(j, STRIP) {
             row[j] = head_at(rows, walk->key[first + j], walk->group);
             const float *next = head_at(rows, walk->key[least(first + STRIP + j, walk->count - 1)], walk->group);
             const float *other = head_at(soon, walk->key[first + j], walk->group);
-            for (i64 d = 0; soon.data && d < size; d += LINE / 4) __builtin_prefetch(next + d), __builtin_prefetch(other + d);
+            for (i64 d = 0; soon.data && d < size; d += LINE / 4)
+                __builtin_prefetch(next + d), __builtin_prefetch(other + d);
         }
         for (i64 d = 0; d < size; d += STRIP)
-            UNROLLED for (int i = 0; i < STRIP; i++) UNROLLED for (int j = 0; j < STRIP; j++) sums[j] += lanes[d + i] * row[j][d + i];
-        UNROLLED for (int j = 0; j < STRIP; j++) products[first + j] = sums[j];
+            UNROLLED(i, STRIP)
+                UNROLLED(j, STRIP) sums[j] += lanes[d + i] * row[j][d + i];
+        UNROLLED(j, STRIP) products[first + j] = sums[j];
     }
 }
 
@@ -107,8 +109,9 @@ static void gather(floats *lanes, floats kept, const Walk *walk, const floats *w
     for (int j = 0; j < walk->count; j++) row[j] = head_at(rows, walk->key[j], walk->group);
     for (i64 d = 0; d < size; d += STRIP) {
         floats sums[STRIP] = {0};
-        for (int j = 0; j < walk->count; j++) UNROLLED for (int i = 0; i < STRIP; i++) sums[i] += weights[j] * row[j][d + i];
-        UNROLLED for (int i = 0; i < STRIP; i++) lanes[d + i] = kept * lanes[d + i] + sums[i];
+        for (int j = 0; j < walk->count; j++)
+            UNROLLED(i, STRIP) sums[i] += weights[j] * row[j][d + i];
+        UNROLLED(i, STRIP) lanes[d + i] = kept * lanes[d + i] + sums[i];
     }
 }
 
@@ -121,8 +124,9 @@ static void scatter(Heads rows, const Walk *walk, const floats *weights, Heads h
         for (int first = 0; first < walk->count; first += STRIP) {
             floats sums[STRIP] = {0};
             const float *weight = (const float *)(weights + first);
-            for (int lane = 0; lane < LANES; lane++) UNROLLED for (int j = 0; j < STRIP; j++) sums[j] += weight[j * LANES + lane] * own[lane];
-            UNROLLED for (int j = 0; j < STRIP; j++) {
+            for (int lane = 0; lane < LANES; lane++)
+                UNROLLED(j, STRIP) sums[j] += weight[j * LANES + lane] * own[lane];
+            UNROLLED(j, STRIP) {
                 float *row = head_at(rows, walk->key[first + j], walk->group) + d;
                 store(row, load(row, size - d) + sums[j], size - d);
             }
@@ -178,7 +182,8 @@ void attend(i64 threads, const Problem *p, const Heads *key, const Heads *value,
             memcpy(head_at(p->key, p->nodes[query], group), head_at(*key, query, group), 4 * p->size);
             memcpy(head_at(p->value, p->nodes[query], group), head_at(*value, query, group), 4 * p->size);
         }
-    share(p->queries * p->heads * p->size > 512 ? threads : 1, p->groups * vectors_of(p), attend_vector, &(Forward){p, out, log_totals});
+    share(p->queries * p->heads * p->size > 512 ? threads : 1, p->groups * vectors_of(p), attend_vector,
+          &(Forward){p, out, log_totals});
 }
 
 typedef struct {
@@ -197,7 +202,8 @@ static void attend_vector_backward(const Problem *p, i64 group, i64 vector, cons
     read_lanes(to_out, &walk, g->to_out, p->size, 1);
     read_lanes(sums, &walk, g->out, p->size, 1);
     for (i64 d = 0; d < p->size; d++) mean += sums[d] * to_out[d], sums[d] = splat(0);
-    for (int lane = 0; lane < walk.lanes; lane++) log_total[lane] = g->log_totals[walk.query[lane] * p->heads + walk.head[lane]];
+    for (int lane = 0; lane < walk.lanes; lane++)
+        log_total[lane] = g->log_totals[walk.query[lane] * p->heads + walk.head[lane]];
     while (next_chunk(&walk, p)) {
         dot(weights, &walk, query, p->key, p->value, p->size);
         dot(slopes, &walk, to_out, p->value, (Heads){0}, p->size);
@@ -219,17 +225,23 @@ static void attend_part_backward(const void *job, i64 task) {
     const Problem *p = g.problem;
     i64 part = task % g.parts, offset = part * 2 * p->queries * p->groups * p->size;
     g.to_key.data += offset, g.to_value.data += offset;
-    for (i64 vector = part; vector < vectors_of(p); vector += g.parts) attend_vector_backward(p, task / g.parts, vector, &g);
+    for (i64 vector = part; vector < vectors_of(p); vector += g.parts)
+        attend_vector_backward(p, task / g.parts, vector, &g);
 }
 
-/* For queries that are all the nodes. `to_states` [parts, 2, nodes, groups, size] starts at zero. Each part takes a fixed
- * share of the queries, so that no two threads add to one number and the order of the sums never changes. */
+/* For queries that are all the nodes. `to_states` [parts, 2, nodes, groups, size] starts at zero. Each part takes a
+ * fixed share of the queries, so that no two threads add to one number and the order of the sums never changes. */
 void attend_backward(i64 threads, const Problem *p, const float *out, const float *log_totals, const float *to_out,
                      float *to_query, float *to_states, i64 parts) {
     Backward job = {
-        p, log_totals, parts,
-        dense(out, p->heads, p->size), dense(to_out, p->heads, p->size), dense(to_query, p->heads, p->size),
-        dense(to_states, p->groups, p->size), dense(to_states + p->queries * p->groups * p->size, p->groups, p->size),
+        p,
+        log_totals,
+        parts,
+        dense(out, p->heads, p->size),
+        dense(to_out, p->heads, p->size),
+        dense(to_query, p->heads, p->size),
+        dense(to_states, p->groups, p->size),
+        dense(to_states + p->queries * p->groups * p->size, p->groups, p->size),
     };
     share(threads, p->groups * parts, attend_part_backward, &job);
 }

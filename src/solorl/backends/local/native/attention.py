@@ -56,6 +56,7 @@ class Softmax(NamedTuple):
 def _problem(lineage: Lineage, softmax: Softmax, query: Tensor, key: Tensor, value: Tensor) -> Any:
     _, heads, queries, size = query.shape
     assert queries == lineage.queries and not size % SIZE_MULTIPLE and key.shape == value.shape
+    assert key.shape[3] == size and not heads % key.shape[1]
     numbers = queries, heads, key.shape[1], size, softmax.window or 0, softmax.scale, softmax.cap or 0.0
     return ctypes.byref(_Problem(*numbers, *lineage.addresses, _heads(query), _heads(key), _heads(value)))
 
@@ -65,6 +66,7 @@ def attend_in_pool(
 ) -> Tensor:
     """Store the queries' own keys and values in those of all nodes, and attend to these. Shapes are as in `Attend`."""
     _, heads, queries, size = query.shape
+    assert key.shape == value.shape == (1, pool[0].shape[1], queries, size)
     out, own = query.new_empty(1, queries, heads, size), [ctypes.byref(_heads(states)) for states in (key, value)]
     library().attend(torch.get_num_threads(), _problem(lineage, softmax, query, *pool), *own, address(out), None)
     return out
@@ -87,6 +89,7 @@ class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, lineage: Lineage, softmax: Softmax, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         _, heads, nodes, size = query.shape
+        assert key.shape[2] == nodes
         out, log_totals = query.new_empty(1, nodes, heads, size), query.new_empty(nodes, heads)
         problem = _problem(lineage, softmax, query, key, value)
         library().attend(torch.get_num_threads(), problem, None, None, address(out), address(log_totals))

@@ -32,30 +32,31 @@ typedef struct {
 INLINE void multiply_shaped(const Tile *tile, const int rows, const int vectors, const int narrow) {
     const i64 line = PANEL * (narrow ? 2 : 4);
     floats sums[ROWS][VECTORS];
-    UNROLLED for (int r = 0; r < rows; r++) UNROLLED for (int v = 0; v < vectors; v++)
-        sums[r][v] = tile->start ? load(tile->start + r * tile->start_step + v * LANES, LANES) : splat(0);
+    UNROLLED(r, rows)
+        UNROLLED(v, vectors)
+            sums[r][v] = tile->start ? load(tile->start + r * tile->start_step + v * LANES, LANES) : splat(0);
     const float *left = tile->left;
     const char *panel = tile->panel, *ahead = tile->ahead;
     for (i64 k = tile->depth; k; k--, left += tile->depth_step, panel += line, ahead += tile->ahead_step) {
         floats weights[VECTORS];
-        UNROLLED for (int v = 0; v < vectors; v++) {
+        UNROLLED(v, vectors) {
             words bits = (words)load(panel + sizeof(floats) * (narrow ? v / 2 : v), LANES);
             weights[v] = (floats)(!narrow ? bits : v % 2 ? bits & 0xffff0000 : bits << 16);
         }
-        UNROLLED for (int byte = 0; byte < line; byte += LINE) __builtin_prefetch(ahead + byte, 0, 2);
-        UNROLLED for (int r = 0; r < rows; r++) UNROLLED for (int v = 0; v < vectors; v++)
-            sums[r][v] += left[r * tile->row_step] * weights[v];
+        for (int byte = 0; byte < line; byte += LINE) __builtin_prefetch(ahead + byte, 0, 2);
+        UNROLLED(r, rows)
+            UNROLLED(v, vectors) sums[r][v] += left[r * tile->row_step] * weights[v];
     }
-    UNROLLED for (int r = 0; r < rows; r++) UNROLLED for (int v = 0; v < vectors; v++)
-        store(tile->out + r * tile->out_step + v * LANES, sums[r][v], LANES);
+    UNROLLED(r, rows)
+        UNROLLED(v, vectors) store(tile->out + r * tile->out_step + v * LANES, sums[r][v], LANES);
 }
 
 /* The sums stay in registers only if the compiler knows the shape. */
-#define SHAPES(rows)                                            \
-    case rows:                                                  \
-        if (narrow) multiply_shaped(tile, rows, VECTORS, 1);    \
-        else if (slim) multiply_shaped(tile, rows, 2, 0);       \
-        else multiply_shaped(tile, rows, VECTORS, 0);           \
+#define SHAPES(rows)                                         \
+    case rows:                                               \
+        if (narrow) multiply_shaped(tile, rows, VECTORS, 1); \
+        else if (slim) multiply_shaped(tile, rows, 2, 0);    \
+        else multiply_shaped(tile, rows, VECTORS, 0);        \
         break;
 
 static void multiply_whole(const Tile *tile, i64 rows, int slim, int narrow) {
@@ -73,12 +74,16 @@ static void multiply_tile(const Tile *tile, i64 rows, i64 columns, int narrow) {
     for (i64 r = 0; r < rows; r++) memcpy(tile->out + r * tile->out_step, whole[r], 4 * columns);
 }
 
-/* A linear layer in panels. LoRA adds to each panel's columns the product of its `up` with some columns of `lowered`. */
+/* A panel's place in the output, and the columns of LoRA's `lowered` that its `up` multiplies. */
+typedef struct {
+    i64 column, columns, low, rank;
+} Span;
+
 typedef struct {
     i64 depth, width, panels, narrow;
     const char *weight;
     const float *bias;
-    const struct { i64 column, columns, low, rank; } *spans;
+    const Span *spans;
     i64 largest_rank;
     const float *up; /* [panels, largest_rank, PANEL] */
 } Layer;
@@ -95,28 +100,36 @@ typedef struct {
 static void apply_to_tile(const void *job, i64 task) {
     const Application a = *(const Application *)job;
     const Layer *layer = a.layer;
-    i64 pass = task % a.passes, p = task / a.passes % layer->panels, t = task / a.passes / layer->panels * a.passes + pass;
+    i64 pass = task % a.passes, p = task / a.passes % layer->panels, block = task / a.passes / layer->panels;
+    i64 t = block * a.passes + pass;
     if (t >= a.tiles) return;
     i64 row = t * a.rows / a.tiles, rows = (t + 1) * a.rows / a.tiles - row, column = layer->spans[p].column;
     i64 line = PANEL * (layer->narrow ? 2 : 4), bytes = line * layer->depth;
     Tile tile = {
-        .left = a.inputs + row * layer->depth, .row_step = layer->depth, .depth_step = 1, .depth = layer->depth,
+        .left = a.inputs + row * layer->depth,
+        .row_step = layer->depth,
+        .depth_step = 1,
+        .depth = layer->depth,
         .panel = layer->weight + p * bytes,
         .start = layer->bias ? layer->bias + column : 0,
-        .out = a.out + row * layer->width + column, .out_step = layer->width,
-        .ahead = layer->weight + (p + 1) * bytes + pass * bytes / a.passes, .ahead_step = line / a.passes,
+        .out = a.out + row * layer->width + column,
+        .out_step = layer->width,
+        .ahead = layer->weight + (p + 1) * bytes + pass * bytes / a.passes,
+        .ahead_step = line / a.passes,
     };
     multiply_tile(&tile, rows, layer->spans[p].columns, layer->narrow);
     if (!a.lowered) return;
-    tile.left = a.lowered + row * a.lows + layer->spans[p].low, tile.row_step = a.lows, tile.depth = layer->spans[p].rank;
+    tile.left = a.lowered + row * a.lows + layer->spans[p].low, tile.row_step = a.lows;
+    tile.depth = layer->spans[p].rank;
     tile.panel = (const char *)(layer->up + p * layer->largest_rank * PANEL);
     tile.start = tile.out, tile.start_step = tile.out_step;
     tile.ahead = tile.panel + 4 * layer->largest_rank * PANEL, tile.ahead_step = 4 * PANEL;
     multiply_tile(&tile, rows, layer->spans[p].columns, 0);
 }
 
-/* out [rows, width] from inputs [rows, depth]. With LoRA, `down` is its first factor and `lowered` has room for that. */
-void project(i64 threads, const Layer *layer, const Layer *down, i64 rows, const float *inputs, float *lowered, float *out) {
+/* inputs [rows, depth] -> out [rows, width]. With LoRA, `down` is its first factor, and fills `lowered`. */
+void project(i64 threads, const Layer *layer, const Layer *down, i64 rows, const float *inputs, float *lowered,
+             float *out) {
     if (!rows) return;
     if (down) project(threads, down, 0, rows, inputs, 0, lowered);
     i64 tiles = parts_of(rows, ROWS), blocks = parts_of(tiles, TILES_IN_BLOCK), passes = parts_of(tiles, blocks);
@@ -130,10 +143,11 @@ INLINE void fill_panel(float *panel, const char *right, i64 step, i64 depth, i64
         for (int byte = 0; byte < PANEL * (narrow ? 2 : 4); byte += LINE) __builtin_prefetch(right + 16 * step + byte);
         if (columns < PANEL) memset(panel, 0, 4 * PANEL);
         if (!narrow) memcpy(panel, right, 4 * columns);
-        else for (i64 c = 0; c < columns; c++) {
-            uint32_t bits = (uint32_t)((const uint16_t *)right)[c] << 16;
-            memcpy(panel + c, &bits, 4);
-        }
+        else
+            for (i64 c = 0; c < columns; c++) {
+                uint32_t bits = (uint32_t)((const uint16_t *)right)[c] << 16;
+                memcpy(panel + c, &bits, 4);
+            }
     }
 }
 
@@ -160,9 +174,16 @@ static void multiply_block(const void *job, i64 task) {
             i64 row = t * m.rows / m.tiles;
             float *out = m.out + row * m.columns + column;
             Tile tile = {
-                .left = m.left + row * m.row_step + k * m.depth_step, .row_step = m.row_step, .depth_step = m.depth_step,
-                .depth = length, .panel = (const char *)panel, .ahead = (const char *)panel,
-                .start = m.add || k ? out : 0, .start_step = m.columns, .out = out, .out_step = m.columns,
+                .left = m.left + row * m.row_step + k * m.depth_step,
+                .row_step = m.row_step,
+                .depth_step = m.depth_step,
+                .depth = length,
+                .panel = (const char *)panel,
+                .ahead = (const char *)panel,
+                .start = m.add || k ? out : 0,
+                .start_step = m.columns,
+                .out = out,
+                .out_step = m.columns,
             };
             multiply_tile(&tile, (t + 1) * m.rows / m.tiles - row, width, 0);
         }
@@ -174,6 +195,7 @@ void multiply(i64 threads, i64 rows, i64 columns, i64 depth, const float *left, 
               const char *right, i64 right_step, i64 narrow, float *out, i64 add) {
     i64 tiles = parts_of(rows, ROWS), panels = parts_of(columns, PANEL), blocks = parts_of(tiles, 2 * TILES_IN_BLOCK);
     if (blocks * panels < threads) blocks = least(tiles, threads);
-    Product job = {rows, columns, depth, row_step, depth_step, right_step, narrow, add, tiles, blocks, left, right, out};
+    Product job = {rows, columns, depth,  row_step, depth_step, right_step, narrow,
+                   add,  tiles,   blocks, left,     right,      out};
     share(rows * columns * depth > WORTH_SHARING ? threads : 1, blocks * panels, multiply_block, &job);
 }

@@ -65,6 +65,7 @@ class PackedLinear:
         if inputs.shape[-1] != self.depth:
             raise ValueError(f"a layer of {self.depth} inputs was given {inputs.shape[-1]}")
         out = inputs.new_empty(*inputs.shape[:-1], self.width) if out is None else out
+        assert out.numel() == rows * self.width and out.is_contiguous()
         lowered = inputs.new_empty(rows, down.width) if down else None
         library().project(
             torch.get_num_threads(),

@@ -53,18 +53,19 @@ typedef struct {
 
 static void gate_rows(const void *job, i64 task) {
     const Gate g = *(const Gate *)job;
-    EACH_ROW(g, task) for (i64 i = 0; i < g.width; i += LANES) {
-        i64 left = g.width - i, place = row * g.width + i;
-        floats x = load(g.gates + row * g.step + i, left), up = load(g.ups + row * g.step + i, left);
-        floats sigmoid = 1 / (1 + exponential(-x));
-        if (!g.to_out) {
-            store(g.result + place, x * sigmoid * up, left);
-            continue;
+    EACH_ROW(g, task)
+        for (i64 i = 0; i < g.width; i += LANES) {
+            i64 left = g.width - i, place = row * g.width + i;
+            floats x = load(g.gates + row * g.step + i, left), up = load(g.ups + row * g.step + i, left);
+            floats sigmoid = 1 / (1 + exponential(-x));
+            if (!g.to_out) {
+                store(g.result + place, x * sigmoid * up, left);
+                continue;
+            }
+            floats slope = load(g.to_out + place, left) * sigmoid;
+            store(g.result + place, slope * up * (1 + x * (1 - sigmoid)), left);
+            store(g.to_ups + place, slope * x, left);
         }
-        floats slope = load(g.to_out + place, left) * sigmoid;
-        store(g.result + place, slope * up * (1 + x * (1 - sigmoid)), left);
-        store(g.to_ups + place, slope * x, left);
-    }
 }
 
 /* silu(gates) * ups, whose rows are `step` apart. Given `to_out`, the result is the gates' gradient. */
@@ -83,18 +84,19 @@ typedef struct {
 
 static void rotate_rows(const void *job, i64 task) {
     const Rotation r = *(const Rotation *)job;
-    EACH_ROW(r, task) for (i64 head = 0, half = r.turned / 2; head < r.heads; head++) {
-        const float *x = head_at(r.inputs, row, head);
-        float *y = r.out + (row * r.heads + head) * r.size;
-        for (i64 i = 0; i < half; i += LANES) {
-            floats cos = load(r.cos + row * r.turned + i, half - i);
-            floats sin = load(r.sin + row * r.turned + i, half - i) * (float)r.direction;
-            floats first = load(x + i, half - i), second = load(x + half + i, half - i);
-            store(y + i, first * cos - second * sin, half - i);
-            store(y + half + i, second * cos + first * sin, half - i);
+    EACH_ROW(r, task)
+        for (i64 head = 0, half = r.turned / 2; head < r.heads; head++) {
+            const float *x = head_at(r.inputs, row, head);
+            float *y = r.out + (row * r.heads + head) * r.size;
+            for (i64 i = 0; i < half; i += LANES) {
+                floats cos = load(r.cos + row * r.turned + i, half - i);
+                floats sin = load(r.sin + row * r.turned + i, half - i) * (float)r.direction;
+                floats first = load(x + i, half - i), second = load(x + half + i, half - i);
+                store(y + i, first * cos - second * sin, half - i);
+                store(y + half + i, second * cos + first * sin, half - i);
+            }
+            for (i64 i = r.turned; i < r.size; i++) y[i] = x[i];
         }
-        for (i64 i = r.turned; i < r.size; i++) y[i] = x[i];
-    }
 }
 
 /* Rotary positions: coordinates i and i + turned / 2 of each head turn together, and those past `turned` stay.

@@ -20,7 +20,10 @@ static struct {
     i64 helpers, threads;
     void (*task)(const void *, i64);
     const void *job;
-    struct { _Alignas(LINE) _Atomic i64 next; i64 end; } shares[MOST_THREADS];
+    struct {
+        _Alignas(LINE) _Atomic i64 next;
+        i64 end;
+    } shares[MOST_THREADS];
 } team;
 
 static void start_afresh(void) {
@@ -78,7 +81,8 @@ static void hire(i64 helpers) {
     pthread_t helper;
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &before);
-    while (team.helpers < helpers && !pthread_create(&helper, 0, help, (void *)(intptr_t)(team.helpers + 1))) team.helpers++;
+    while (team.helpers < helpers && !pthread_create(&helper, 0, help, (void *)(intptr_t)(team.helpers + 1)))
+        team.helpers++;
     pthread_sigmask(SIG_SETMASK, &before, 0);
 }
 

@@ -13,7 +13,11 @@
 #endif
 
 #define INLINE static inline __attribute__((always_inline))
-#define UNROLLED _Pragma("GCC unroll 16")
+#if defined(__clang__) /* given a number, it would unroll by that before it knows the count */
+#define UNROLLED(index, count) _Pragma("clang loop unroll(full)") for (int index = 0; index < (count); index++)
+#else
+#define UNROLLED(index, count) _Pragma("GCC unroll 16") for (int index = 0; index < (count); index++)
+#endif
 #define LINE 64 /* bytes in a cache line */
 
 typedef int64_t i64;
