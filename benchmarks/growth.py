@@ -43,7 +43,7 @@ def step(learner: Any, rollouts: int, prompt_length: int, max_tokens: int = 5) -
 def grow(*shapes: tuple[int, int], **settings: Any) -> None:
     learner = warm_learner(**settings)
     for rollouts, length in shapes:
-        step(learner, rollouts, length)  # the first step of a size pays for its pages
+        step(learner, min(rollouts, 160), length)  # the first large step pays for new pages
         seconds, tokens = step(learner, rollouts, length), rollouts * (length + 4)
         cost = f"{seconds:.2f} s, {1000 * seconds / tokens:.2f} ms a token, peak {peak_memory() / 1e9:.2f} GB"
         print(f"{rollouts} rollouts, prompts of {length} tokens: {cost}", flush=True)
@@ -86,7 +86,7 @@ def logits() -> None:
 
 CASES = {
     "task": task,
-    "rollouts": lambda: grow((16, 20), (160, 20)),
+    "rollouts": lambda: grow((16, 20), (160, 20), (1600, 20)),
     "roomy": lambda: grow((16, 20), (160, 20), memory_gb=8),
     "prompts": lambda: grow((8, 40), (8, 400)),
     "logits": logits,
