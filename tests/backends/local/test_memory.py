@@ -8,8 +8,8 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from solorl.backends.local.attention import TreeAttention
 from solorl.backends.local.head import Head
+from solorl.backends.local.kernels import NATIVE, TORCH
 from solorl.backends.local.learner import LocalLearner
 from solorl.backends.local.policy import add_lora
 from solorl.backends.local.settings import LocalSettings
@@ -85,12 +85,13 @@ def test_chunks_of_logits_do_not_pile_up_in_the_heap(dtype, limit):
     assert int(subprocess.check_output([sys.executable, "-c", PEAK_OF_LOGITS, dtype])) < limit
 
 
-def test_no_mask_is_quadratic_in_the_batch():
+@pytest.mark.parametrize("kernels", [NATIVE, TORCH], ids=["native", "torch"])
+def test_no_mask_is_quadratic_in_the_batch(kernels):
     def largest_tensor(count):
         tree = TokenTree([(1, 2, first, *range(30)) for first in range(count)])
-        states = torch.zeros(1, 1, len(tree), 2)
+        states = torch.zeros(1, 1, len(tree), 8)
         with Largest() as largest:
-            TreeAttention(tree, 0, len(tree))(0, states, states, states, 1.0, None, None)
+            kernels.attention(tree)(0, states, states, states, 1.0, None, None)
         return largest.elements
 
     assert largest_tensor(200) <= 10 * largest_tensor(20)
@@ -128,6 +129,21 @@ def test_a_tape_that_overflows_is_done_without():
     assert learner._kept[1].overflowed
     plain = open_learner("llama", reuse_activations=False)
     assert torch.allclose(gradient_of(learner, update), gradient_of(plain, update), atol=1e-4)
+
+
+@on_both_kernels
+def test_a_batch_too_large_for_a_tape_gives_the_plain_gradient_one_layers_graph_at_a_time(native):
+    def kept_by_autograd(learner):
+        update, sizes = sampled_update(learner, batch, Decoding(8, 1.0, (), for_update=True)), []
+        assert learner._kept[1] is None
+        with torch.autograd.graph.saved_tensors_hooks(lambda t: sizes.append(t.numel()) or t, lambda t: t):
+            next(learner.engine.forwards([Scored.of(datum).inputs for datum in update.datums], None))
+        return sum(sizes)
+
+    batch = [Request(request.prompt_ids, seed) for seed, request in enumerate(requests(shared=0) * 4)]
+    taping, plain = (open_learner("llama", token_budget=30, native_kernels=native, reuse_activations=r) for r in (1, 0))
+    assert kept_by_autograd(taping) < kept_by_autograd(plain) / 4
+    assert_matches_plain(taping, batch)
 
 
 @pytest.mark.parametrize("stored", [torch.float32, torch.bfloat16])
