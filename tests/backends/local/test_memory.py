@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from solorl.backends.local.engine import Scored
 from solorl.backends.local.head import Head
 from solorl.backends.local.kernels import NATIVE, TORCH
 from solorl.backends.local.learner import LocalLearner
@@ -85,11 +86,11 @@ def test_chunks_of_logits_do_not_pile_up_in_the_heap(dtype, limit):
     assert int(subprocess.check_output([sys.executable, "-c", PEAK_OF_LOGITS, dtype])) < limit
 
 
-@pytest.mark.parametrize("kernels", [NATIVE, TORCH], ids=["native", "torch"])
-def test_no_mask_is_quadratic_in_the_batch(kernels):
+@pytest.mark.parametrize("kernels, size", [(NATIVE, 8), (TORCH, 2)], ids=["native", "torch"])
+def test_no_mask_is_quadratic_in_the_batch(kernels, size):
     def largest_tensor(count):
         tree = TokenTree([(1, 2, first, *range(30)) for first in range(count)])
-        states = torch.zeros(1, 1, len(tree), 8)
+        states = torch.zeros(1, 1, len(tree), size)
         with Largest() as largest:
             kernels.attention(tree)(0, states, states, states, 1.0, None, None)
         return largest.elements
