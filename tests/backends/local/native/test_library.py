@@ -11,7 +11,9 @@ import torch
 
 from solorl.backends.local import choice
 from solorl.backends.local.native import library, rowwise
+from tests import tiny
 from tests.backends.local.test_architectures import assert_matches_plain, open_learner, requests
+from tests.backends.local.test_memory import open_with
 
 
 @pytest.fixture
@@ -65,6 +67,12 @@ def test_kernels_that_disagree_with_the_model_are_not_used(monkeypatch, caplog):
     monkeypatch.setattr(rowwise, "rotate", lambda query, key, cos, sin: (query, key))
     assert open_learner("llama").describe().items() >= {"path": "tuned", "kernels": "torch"}.items()
     assert "log-probabilities differ" in caplog.text
+
+
+def test_heads_of_a_size_that_the_kernels_lack_stay_on_the_tuned_path_without_a_warning(caplog):
+    learner = open_with(tiny.model(head_dim=6))
+    assert learner.describe().items() >= {"path": "tuned", "kernels": "torch"}.items()
+    assert not caplog.records
 
 
 def test_bad_luck_on_one_set_of_tokens_does_not_cost_a_model_its_path(monkeypatch):
