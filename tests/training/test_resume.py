@@ -154,6 +154,14 @@ def test_a_run_resumes_when_its_files_move_and_its_housekeeping_changes(recipe, 
     assert results(out) == expected
 
 
+@pytest.mark.parametrize("native", [True, False])
+def test_a_resume_on_other_kernels_goes_on_and_says_so(native, recipe, out, script, caplog):
+    killed(script, ("update", 3), recipe(), out)
+    train(recipe(backend__type="local", backend__native_kernels=native), out)
+    assert read(out / "summary.json")["steps"] == 3
+    assert ("began on native kernels and goes on with torch" in caplog.text) != native
+
+
 def test_raising_steps_ends_as_a_longer_run_does_and_is_recorded(recipe, finished, out):
     train(recipe(steps=5), finished)
     train(recipe(steps=5), out)

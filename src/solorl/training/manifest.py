@@ -1,6 +1,7 @@
 """A run's manifest: what it is, and what has happened to it."""
 
 import functools
+import logging
 import platform
 import re
 from contextlib import suppress
@@ -14,6 +15,8 @@ from solorl.records import fingerprint
 from solorl.training.folder import FAILURE, FORMAT, now
 from solorl.training.journal import Journal
 from solorl.training.setup import Setup, changes
+
+logger = logging.getLogger(__name__)
 
 _KEYS = ("recipe", "identity", "identity_parts", "backend", "restores", "extensions", "reward_changes")
 
@@ -108,6 +111,15 @@ class Manifest:
         recipe = _recipe_of(setup)
         before, after = ({key: table[key] for key in ("steps", "budget")} for table in (self.data["recipe"], recipe))
         self.data |= {"recipe": recipe, "backend": self.data["backend"] or backend}
+        # A manifest that names no kernels is from before there were two sets.
+        first = self.data["backend"].get("kernels", "torch")
+        if step and backend.get("kernels", first) != first:
+            logger.warning(
+                "This run began on %s kernels and goes on with %s ones, which round differently. "
+                "For an uninterrupted run's bits, use the same backend.native_kernels and C compiler as then.",
+                first,
+                backend["kernels"],
+            )
         if before != after:
             self.data["extensions"].append({"time": now(), "step": step, "before": before, "after": after})
         self.write()
