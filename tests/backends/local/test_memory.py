@@ -122,6 +122,41 @@ def test_a_tape_that_holds_only_some_rows_gives_the_plain_gradient(architecture,
     assert_matches_plain(learner, batch)
 
 
+def many_requests():
+    return [Request(request.prompt_ids, seed) for seed, request in enumerate(requests(shared=0) * 12)]
+
+
+@pytest.mark.parametrize("architecture", tiny.TUNED)
+@on_both_kernels
+def test_a_tape_of_layers_outputs_alone_gives_the_plain_gradient_in_several_passes(architecture, native):
+    learner = open_learner(architecture, token_budget=30, native_kernels=native)
+    update = sampled_update(learner, many_requests(), Decoding(8, 0.7, (), for_update=True))
+    tape, sequences = learner._kept[1], [Scored.of(datum).inputs for datum in update.datums]
+    assert tape.holds(sequences)
+    assert not any(map(tape.keeps, (each for each in learner.engine.projections if not each.final)))
+    assert len(list(learner.engine.forwards(sequences, tape))) > 1
+    assert_matches_plain(learner, many_requests())
+
+
+def test_a_large_step_makes_one_pass_over_each_part_and_replays_to_the_same_bits():
+    live, replaying = (open_learner("llama", token_budget=30) for _ in range(2))
+    update, passes = sampled_update(live, many_requests(), Decoding(8, 0.7, (2, 3), for_update=True)), []
+    live.policy.get_input_embeddings().register_forward_hook(lambda *_: passes.append(torch.is_grad_enabled()))
+    assert torch.equal(gradient_of(live, update), gradient_of(replaying, update))
+    assert len(passes) > 1
+    assert all(passes)
+
+
+@pytest.mark.parametrize("memory_gb", [None, 1e-4])
+def test_every_step_and_pass_is_lent_the_same_memory(memory_gb):
+    def step():
+        learner.update(sampled_update(learner, many_requests(), Decoding(8, 1.0, (), for_update=True)))
+        return learner.engine._reel._blocks
+
+    learner = open_learner("llama", token_budget=30, memory_gb=memory_gb)
+    assert step() is step()
+
+
 def test_a_tape_that_overflows_is_done_without():
     learner = open_learner("llama", token_budget=100)
     batch = [Request((5,), seed) for seed in range(55)]
@@ -141,8 +176,8 @@ def test_a_batch_too_large_for_a_tape_gives_the_plain_gradient_one_layers_graph_
             next(learner.engine.forwards([Scored.of(datum).inputs for datum in update.datums], None))
         return sum(sizes)
 
-    batch = [Request(request.prompt_ids, seed) for seed, request in enumerate(requests(shared=0) * 4)]
-    taping, plain = (open_learner("llama", token_budget=30, native_kernels=native, reuse_activations=r) for r in (1, 0))
+    batch, settings = many_requests(), {"token_budget": 30, "memory_gb": 1e-4, "native_kernels": native}
+    taping, plain = (open_learner("llama", reuse_activations=reuse, **settings) for reuse in (True, False))
     assert kept_by_autograd(taping) < kept_by_autograd(plain) / 4
     assert_matches_plain(taping, batch)
 

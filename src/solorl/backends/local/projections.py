@@ -153,6 +153,8 @@ class Projection:
     def _play(self, tape: Tape, rows: Tensor, inputs: Tensor) -> tuple[Tensor, ...]:
         if self.final:
             return tuple(inputs.new_zeros(len(inputs), width) for width in self.widths)
+        if not tape.keeps(self):
+            return self._multiply(inputs)[1]
         outputs, missing = tape.take(self, rows, self.widths)
         if len(missing):
             for output, part in zip(outputs, self._multiply(inputs.index_select(0, missing))[1], strict=True):

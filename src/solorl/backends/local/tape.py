@@ -1,12 +1,13 @@
 """The activations of a sampling pass, kept so that the update needs no forward pass."""
 
 import weakref
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 
 import torch
 from torch import Tensor
 
 from solorl.backends.tree import TokenTree
+from solorl.records import Tokens
 
 ROOT = -1
 
@@ -38,15 +39,22 @@ class Tape:
             block[start : start + count] = output[:count]
             self._filled[module] += count
 
-    def locate(self, tree: TokenTree) -> Tensor | None:
-        """The row of each node, or None if any is missing."""
+    def holds(self, sequences: Sequence[Tokens]) -> bool:
+        try:
+            self.locate(TokenTree(sequences))
+        except KeyError:
+            return False
+        return not self.overflowed
+
+    def locate(self, tree: TokenTree) -> Tensor:
+        """The row of each node."""
         rows: list[int] = []
         for parent, token in zip(tree.parents.tolist(), tree.tokens.tolist(), strict=True):
-            row = self._children.get((rows[parent] if parent >= 0 else ROOT, token))
-            if row is None:
-                return None
-            rows.append(row)
-        return None if self.overflowed else torch.tensor(rows)
+            rows.append(self._children[rows[parent] if parent >= 0 else ROOT, token])
+        return torch.tensor(rows)
+
+    def keeps(self, module: Hashable) -> bool:
+        return self._filled[module] > 0
 
     def take(self, module: Hashable, rows: Tensor, widths: list[int]) -> tuple[list[Tensor], Tensor]:
         """Those rows of a module's output, in columns of `widths`, and the places in them that were not kept."""
@@ -54,10 +62,9 @@ class Tape:
         kept = rows.clamp(max=count - 1)
         return [part.index_select(0, kept) for part in block.split(widths, 1)], (rows >= count).nonzero()[:, 0]
 
-    def arrange(self, module: Hashable, rows: Tensor) -> Tensor:
-        """Those rows of a module that kept them all, in its own block. The module is of no further use."""
-        block = self._blocks[module]
-        return block[: len(rows)].copy_(block.index_select(0, rows))
+    def outputs(self, layer: Hashable, rows: Tensor) -> Tensor:
+        """Those rows of a module that kept them all, as [1, rows, width]."""
+        return self._blocks[layer].index_select(0, rows)[None]
 
 
 class Reel:

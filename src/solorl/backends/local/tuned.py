@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -27,8 +28,8 @@ ARCHITECTURES = frozenset(
 _SEQUENCES_KEPT = 2.5
 """Unless told how much memory it may take, a tape keeps the tokens of this many sequences: less than autograd would
 keep of a single one."""
-_OUTPUTS_ONLY_COST, _LONGEST_TAPE = 1 / 3, 4
-"""Past that allowance a token keeps only its layers' outputs. Its cost in memory, and the most tokens, as multiples."""
+_OUTPUTS_ONLY_COST = 1 / 3
+"""Past that allowance a token keeps only its layers' outputs. With its backward pass, it then costs this share."""
 
 
 def head_size(config: Any) -> int:
@@ -48,6 +49,7 @@ class TunedEngine(Engine):
             self.projections += fused_projections(layer, self.current, kernels)
         self._stand_ins = [pair for layer in self.layers for pair in kernels.stand_ins(layer)]
         widths = {each: sum(each.widths) for each in self.projections if not each.final}
+        self._before = {layer: before for before, layer in pairwise(self.layers)}
         self._reel = Reel(widths | dict.fromkeys(self.layers, config.hidden_size))
         if self.device.type == "cuda":
             # Dynamic rotary scaling asks the host how far the positions have come.
@@ -65,17 +67,24 @@ class TunedEngine(Engine):
         """Keeps layers' outputs for every token, and the far wider projections' for as many as memory allows."""
         if not self.projections or not self.settings.reuse_activations or not prompts:
             return None
-        allowed = int(self.budget.memory / (4 * sum(self._reel.widths.values())))
-        if not self.settings.memory_gb:
-            sequence = sum(map(len, prompts)) // len(prompts) + max_tokens
-            allowed = min(allowed, max(self.budget.tokens, int(_SEQUENCES_KEPT * sequence)))
         nodes, sampled = count_nodes(prompts), len(prompts) * max_tokens
-        detailed = allowed - int(_OUTPUTS_ONLY_COST * max(0, nodes + sampled // 2 - allowed))
-        if detailed <= allowed // _LONGEST_TAPE:
+        expected = nodes + sampled // 2
+        # The other half is for the backward pass.
+        longest = int(self.budget.memory / 2 / (4 * sum(self._reel.widths[layer] for layer in self.layers)))
+        if expected > longest:
             return None
-        capacity = min(_LONGEST_TAPE * allowed, nodes + sampled)
+        allowed = self._allowance(sum(map(len, prompts)) // len(prompts) + max_tokens)
+        capacity = min(longest, nodes + sampled)
+        detailed = max(0, allowed - int(_OUTPUTS_ONLY_COST * max(0, expected - allowed)))
         rows = dict.fromkeys(self._reel.widths, min(detailed, capacity)) | dict.fromkeys(self.layers, capacity)
         return self._reel.tape(capacity, rows)
+
+    def _allowance(self, length: int) -> int:
+        """The memory for activations, in tokens that keep them all, given the length of a sequence."""
+        fitting = int(self.budget.memory / (4 * sum(self._reel.widths.values())))
+        if self.settings.memory_gb:
+            return fitting
+        return min(fitting, max(self.budget.tokens, int(_SEQUENCES_KEPT * length)))
 
     @contextmanager
     def _patched(self, tape: Tape | None, rows: Tensor | None = None) -> Iterator[None]:
@@ -98,9 +107,13 @@ class TunedEngine(Engine):
             output = forward(hidden, *args, **kwargs)
             tape.record(layer, output[0])
             return output
-        known = tape.arrange(layer, rows)[None] if tape and rows is not None else None
+        known, recall = None, hidden.detach
+        if tape and rows is not None:
+            known = tape.outputs(layer, rows)
+            if layer in self._before:
+                recall = partial(tape.outputs, self._before[layer], rows)
         anchor = torch.empty(0, requires_grad=True)
-        return _Deferred.apply(lambda inputs: forward(inputs, *args, **kwargs), known, hidden, anchor)
+        return _Deferred.apply(lambda inputs: forward(inputs, *args, **kwargs), known, recall, hidden, anchor)
 
     def run(self, tokens: Any, positions: Any, attend: Attend) -> Tensor:
         """Final hidden states [tokens, width] of a flat list of tokens, among which `attend` says who sees whom."""
@@ -110,13 +123,16 @@ class TunedEngine(Engine):
         return self.model.base_model(**inputs, use_cache=False, attend=attend).last_hidden_state[0]
 
     def forwards(self, sequences: Sequence[Tokens], tape: Tape | None) -> Iterator[Forward]:
-        if tape and sequences and (rows := tape.locate(tree := TokenTree(sequences))) is not None:
-            with self._patched(tape, rows):
-                yield self._forward(list(range(len(sequences))), tree)
+        if not sequences:
             return
-        for part in partition(sequences, self.budget.tokens):
+        size = self.budget.tokens
+        if tape and tape.holds(sequences):
+            size = int(self._allowance(max(map(len, sequences))) / _OUTPUTS_ONLY_COST)
+        else:
+            tape = None
+        for part in partition(sequences, size):
             tree = TokenTree([sequences[index] for index in part])
-            with self._rehearsed(tree):
+            with self._patched(tape, tape.locate(tree)) if tape else self._rehearsed(tree):
                 yield self._forward(part, tree)
 
     def _rehearsed(self, tree: TokenTree) -> AbstractContextManager[None]:
@@ -193,19 +209,22 @@ class _Deferred(torch.autograd.Function):
     """A layer whose graph is built only when the backward pass reaches it, so one layer's graph exists at a time.
 
     `known` is its output, if a tape has it. The graph is then cheap too, since the projections play their outputs.
+    `recall` gives `hidden` again, which so need not be held beside its copy on the tape.
     `anchor` requires a gradient, so that the backward pass comes here even under frozen embeddings.
     """
 
     @staticmethod
-    def forward(ctx: Any, layer: Callable, known: Tensor | None, hidden: Tensor, anchor: Tensor) -> Tensor:
-        ctx.layer = layer
-        ctx.save_for_backward(hidden)
+    def forward(
+        ctx: Any, layer: Callable, known: Tensor | None, recall: Callable[[], Tensor], hidden: Tensor, anchor: Tensor
+    ) -> Tensor:
+        ctx.layer, ctx.recall = layer, recall
         return layer(hidden) if known is None else known
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Any:
-        hidden = ctx.saved_tensors[0].detach().requires_grad_(ctx.needs_input_grad[2])
+        hidden = ctx.recall().requires_grad_(ctx.needs_input_grad[3])
+        del ctx.recall  # or the tape's memory could not be lent again
         with torch.enable_grad():
             output = ctx.layer(hidden)
         output.backward(gradient)
-        return None, None, hidden.grad, None
+        return None, None, None, hidden.grad, None
