@@ -80,7 +80,9 @@ def time_solorl(table: dict[str, Any]) -> dict[str, Any]:
             rows.append(event.data)
 
     setup = Setup(load_recipe(table))
-    with tempfile.TemporaryDirectory(dir=".") as folder:
+    runs = Path("runs")  # Not /tmp, which may be memory: the journal's writes are to count.
+    runs.mkdir(exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=runs, prefix="benchmark-") as folder:
         train_run(setup, Path(folder), Context(watch=watch))
         batches = [Journal(Path(folder)).batch(row["step"]) for row in rows]
     decode = setup.workload.chat.tokenizer.decode
