@@ -6,7 +6,9 @@ from pathlib import Path
 import pytest
 
 import solorl
+from solorl.training.journal import Journal
 from tests import runs
+from tests.reporting.pages import Page
 from tests.training.folders import files, read
 
 
@@ -33,5 +35,9 @@ def test_the_stored_run_resumes_from_its_checkpoint_and_its_journal(stored):
 
 
 def test_the_stored_run_can_be_reported_as_it_is(stored):
-    solorl.report(stored / "run")
-    assert "reward" in (stored / "run/report.html").read_text().lower()
+    page, journal = Page(stored / "run"), Journal(stored / "run")
+    rollouts = [rollout for step in (1, 2, 3) for rollout in journal.batch(step).rollouts]
+    assert [row["text"] for row in page.data["rollouts"]] == [rollout.text for rollout in rollouts]
+    assert [row["reward"] for row in page.data["rollouts"]] == pytest.approx([r.reward for r in rollouts], abs=1e-3)
+    assert any(rollout.text for rollout in rollouts)
+    assert "Identity 87be74fb885942af" in page.text
