@@ -1,6 +1,5 @@
 """A recipe made ready: its data read, its parts built, its identity known. Bad input fails here, before any work."""
 
-import json
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,8 +11,8 @@ from solorl.backends.settings import Blueprint
 from solorl.errors import InputError
 from solorl.models import pretrained
 from solorl.records import fingerprint
-from solorl.settings import Settings
 from solorl.tasks.workload import Workload
+from solorl.training.identity import LATER_KEYS, as_json, recipe_identity
 from solorl.training.recipe import Recipe
 
 
@@ -43,7 +42,7 @@ class Setup:
                 "Name one that takes logprobs, sampler_logprobs and advantages."
             )
         recipe.backend.check(self.blueprint, self.decoding)
-        self.identity: dict[str, Any] = json.loads(json.dumps(self._identity(), default=plugins.identity))
+        self.identity: dict[str, Any] = as_json(self._identity())
 
     def new_baseline(self) -> Baseline:
         return self.recipe.baseline.build(self.workload.questions())
@@ -64,10 +63,7 @@ class Setup:
     def _identity(self) -> dict[str, Any]:
         """All that changes a run's results, by recipe key. How long it runs, where, and who watches are left out."""
         recipe = self.recipe
-        identity = {key: getattr(recipe, key) for key in ("seed", "rollouts", "group_size")}
-        for name in ("model", "sampling", "baseline", "curriculum", "loss", "optimizer"):
-            identity |= _table_identity(name, getattr(recipe, name))
-        return identity | {
+        return recipe_identity(recipe) | {
             **self.workload.identity(),
             "model.name": pretrained.weights_digest(recipe.model.name),
             "optimizer.decay_steps": None if recipe.optimizer.decay == "none" else self.decay_steps,
@@ -76,16 +72,8 @@ class Setup:
         }
 
 
-def _table_identity(name: str, table: Settings) -> dict[str, Any]:
-    values = {key: getattr(table, key) for key in type(table).model_fields}
-    if table.model_extra is not None:
-        values["options"] = table.model_extra
-    if plugins.is_reference(values.get("type")):
-        values["type"] = plugins.identity(plugins.load(values["type"]))
-    return {f"{name}.{key}": value for key, value in values.items()}
-
-
 def changes(stored: Mapping[str, Any], current: Mapping[str, Any]) -> dict[str, str]:
-    """What differs, in words, by key. A key that only one side has came with another type or a later release."""
-    differing = [key for key in stored if key in current and stored[key] != current[key]]
-    return {key: f"{key} was {stored[key]!r:.150} and is now {current[key]!r:.150}" for key in differing}
+    """What differs, in words, by key. A key that only one side has is a later key, or came with another type."""
+    before, after = {**LATER_KEYS, **stored}, {**LATER_KEYS, **current}
+    differing = [key for key in before if key in after and before[key] != after[key]]
+    return {key: f"{key} was {before[key]!r:.150} and is now {after[key]!r:.150}" for key in differing}
