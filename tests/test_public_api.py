@@ -57,7 +57,7 @@ KEYS = {
         "instruction prefill thinking"
     ),
     "sampling": "max_tokens temperature",
-    "baseline": "type bandwidth window correct_drift shrinkage leave_one_out std_scaling tau per_token",
+    "baseline": "type bandwidth window correct_drift shrinkage leave_one_out std_scaling mean_scaling tau per_token",
     "curriculum": "type drop_uniform_groups max_refills column pool samples low high",
     "loss": "type clip_low clip_high normalization updates_per_batch kl_penalty mask_truncated",
     "optimizer": "type lr betas eps weight_decay max_gradient_norm warmup_steps decay decay_steps",

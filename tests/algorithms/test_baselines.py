@@ -2,15 +2,19 @@
 
 import math
 import statistics
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import solorl
 from solorl.algorithms.baselines import BASELINES, Prediction
+from solorl.algorithms.baselines.group import GroupSettings
 from solorl.algorithms.baselines.tfidf import TfidfSettings
 from solorl.algorithms.datums import compute_advantages
-from solorl.errors import RunError
+from solorl.errors import InputError, RunError
+from solorl.experiments.reference import reference_advantages
+from solorl.training.loading import load_recipe
 from tests.rollouts import BASELINE_TABLES, UNBIASED, baseline, random_step, rollout, with_reward
 
 EVERY = pytest.mark.parametrize("name", BASELINE_TABLES)
@@ -106,6 +110,49 @@ def test_the_means_match_their_formulas(name, advantage):
         others = [one for one in step if one is not own]
         siblings = [one.reward for one in others if one.group == own.group]
         assert found == pytest.approx(advantage(own.reward, siblings, [one.reward for one in others]), abs=1e-12)
+
+
+def mean_scaled(**keys):
+    table = {"type": "group", "mean_scaling": True, **keys}
+    return load_recipe({"model.name": "owner/model", "task.name": "largest", "group_size": 4, "baseline": table})
+
+
+@pytest.mark.parametrize(
+    ("rewards", "expected"),
+    [
+        ([1, 0, 0, 0], [3, -1, -1, -1]),
+        ([1, 1, 1, 0], [1 / 3, 1 / 3, 1 / 3, -1]),
+        ([0.004, 0, 0, 0], [3, -1, -1, -1]),
+        ([1, None, 0, 0], [2, 0, -1, -1]),
+        ([1, 1, 0.1, -0.1], [1, 1, -0.8, -1.2]),
+        ([1, -0.1, -0.1, 0], [3.2, -1.2, -1.2, -0.8]),
+        ([0.1, -0.1, 0, 0], [0.4, -0.4, 0, 0]),
+        ([0, -0.1, -0.1, -0.1], [0.3, -0.1, -0.1, -0.1]),
+    ],
+    ids=str,
+)
+def test_mean_scaling_divides_by_the_mean_which_has_a_floor_only_beside_a_negative_reward(rewards, expected):
+    recipe, step = mean_scaled(), [*map(rollout, rewards), rollout(5, group=1), rollout(-1, group=1)]
+    found = advantages(recipe.baseline.build([]), step)
+    assert found[:4, 0] == pytest.approx(expected, abs=1e-12)
+    assert np.array(reference_advantages(SimpleNamespace(recipe=recipe), step)) == pytest.approx(found, abs=1e-12)
+
+
+@pytest.mark.parametrize("reward", [-0.1, 0.0, 0.1, 1e6 / 3])
+def test_mean_scaling_gives_equal_rewards_exactly_zero(reward):
+    assert not advantages(GroupSettings(mean_scaling=True).build([]), [rollout(reward) for _ in range(7)]).any()
+
+
+def test_mean_scaling_divides_by_the_whole_groups_mean_where_one_is_left_out():
+    recipe, step = mean_scaled(leave_one_out=True), [rollout(reward) for reward in (1, 0, 0, 0)]
+    found = advantages(recipe.baseline.build([]), step)
+    assert found[:, 0] == pytest.approx([4, -4 / 3, -4 / 3, -4 / 3])
+    assert np.array(reference_advantages(SimpleNamespace(recipe=recipe), step)) == pytest.approx(found)
+
+
+def test_two_divisors_are_refused():
+    with pytest.raises(InputError, match=r"baseline: std_scaling and mean_scaling .* Set one to false"):
+        mean_scaled(std_scaling=True)
 
 
 def test_a_missing_reward_is_left_out_of_its_group():

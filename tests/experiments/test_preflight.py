@@ -69,6 +69,7 @@ class Scaled(solorl.Baseline):
         {"baseline.shrinkage": 4, "loss.type": "cispo", "loss.kl_penalty": 0.1, "optimizer.type": "muon"},
         {"baseline.type": Scaled, "loss.type": "ppo", "loss.normalization": "rollout_mean", "model.lora_rank": 0},
         {"baseline": {"type": "group", "leave_one_out": True, "std_scaling": True}, "group_size": 4},
+        {"baseline": {"type": "group", "mean_scaling": True}, "group_size": 4},
         {"baseline.type": "probe", "model.dtype": "bfloat16"},
     ],
     ids=["tfidf", "shrinkage", "own", "rloo", "probe"],

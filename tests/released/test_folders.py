@@ -106,6 +106,14 @@ def test_a_half_run_experiment_ends_as_the_release_ended_it(stored):
     assert restore["largest_loss_gap"] < 1e-4
 
 
+@pytest.mark.parametrize("override", ["arms.groups.baseline.mean_scaling=true"])
+def test_a_stored_experiment_refuses_a_later_key_at_a_new_value(stored, override):
+    key, before = override.partition("=")[0].removeprefix("arms.groups."), kept(stored / "half-experiment")
+    with pytest.raises(solorl.InputError, match=f"{key} was"):
+        solorl.compare(stored / "recipe.toml", stored / "half-experiment", [override], quiet=True)
+    assert kept(stored / "half-experiment") == before
+
+
 @pytest.mark.skipif(sys.version_info[:2] != (3, 11), reason="0.1.0 hashed a dataclass by its Python's bytecode")
 def test_folders_whose_reward_is_a_dataclass_resume(stored):
     recipe, folder = stored / "dataclass.toml", stored / "dataclass-experiment"

@@ -65,8 +65,12 @@ def _group(own: Rollout, others: Sequence[Rollout], settings: Any) -> Estimate:
     siblings = [other.reward for other in others if other.group == own.group]
     if all(reward == own.reward for reward in siblings):
         return own.reward, 1.0
-    mean = statistics.fmean(siblings if settings.leave_one_out else [own.reward, *siblings])
-    return mean, statistics.stdev([own.reward, *siblings]) + 1e-8 if settings.std_scaling else 1.0
+    rewards = [own.reward, *siblings]
+    mean = statistics.fmean(siblings if settings.leave_one_out else rewards)
+    if settings.mean_scaling:
+        total = math.fsum(rewards)
+        return mean, (1.0 if total < 1 and any(reward < 0 for reward in rewards) else total) / len(rewards)
+    return mean, statistics.stdev(rewards) + 1e-8 if settings.std_scaling else 1.0
 
 
 def _kernel(own: Rollout, others: Sequence[Rollout], settings: Any) -> float:
