@@ -1,5 +1,6 @@
 """Order, limits, expiry and the state folder, by plain HTTP."""
 
+import json
 import threading
 import time
 
@@ -54,6 +55,19 @@ def test_a_damaged_checkpoint_is_not_loaded(sdk, server, tiny_model):
     file.write_bytes(file.read_bytes()[:-4] + b"rot!")
     with pytest.raises(tinker.RequestFailedError, match="damaged"):
         sdk.create_training_client_from_state(path).result()
+
+
+def test_a_checkpoint_in_a_newer_format_is_refused_and_never_expired(raw, server):
+    session = raw.new_session()
+    path = raw.result(raw.save(raw.new_model(session), 1, "newer")).json()["path"]
+    file = folder_of(server, path) / "checkpoint.json"
+    assert json.loads(file.read_text())["format"] == 1
+    file.write_text('{"format": 2, "expires": 1}')
+    reply = raw.ask("load_weights", session_id=session, model_seq_id=1, path=path, optimizer=False)
+    assert "is in format 2, which a newer solorl wrote" in reply.json()["detail"]
+    server.service.store.expire()
+    assert file.exists()
+    raw.ask(f"sessions/{session}/finish", reason={"type": "success"})
 
 
 def test_a_restart_keeps_saved_states_and_loses_models(tiny_model, tmp_path):

@@ -19,6 +19,8 @@ from solorl.training.checkpoints import is_sound, write_checkpoint
 _NAME = r"[A-Za-z0-9_][A-Za-z0-9_.=+-]{0,127}"
 _PATH = re.compile(rf"tinker://([0-9a-f]{{32}}):train:([0-9]{{1,19}})/(weights|sampler_weights)/({_NAME})")
 _RECORD = "checkpoint.json"
+FORMAT = 1
+"""Of a checkpoint. A record that names none is in format 1."""
 
 
 class Store:
@@ -53,7 +55,7 @@ class Store:
     def save(self, path: str, adapter: Adapter, seconds: int | None, overwrite: bool) -> None:
         def write(folder: Path) -> None:
             adapter.save(folder, with_optimizer="/weights/" in path)
-            record = {"base": self.digest, "rank": adapter.rank, "version": adapter.version}
+            record = {"format": FORMAT, "base": self.digest, "rank": adapter.rank, "version": adapter.version}
             durable.write_json(folder / _RECORD, record | {"expires": seconds and time.time() + seconds})
 
         if self._place(path).exists() and not overwrite:
@@ -62,6 +64,11 @@ class Store:
 
     def describe(self, path: str) -> dict[str, Any]:
         record = _read_record(self._place(path) / _RECORD)
+        if record and _is_newer(record):
+            raise InputError(
+                f"{path} is in format {record['format']!r:.20}, which a newer solorl wrote. "
+                f"This server reads format {FORMAT}: upgrade solorl."
+            )
         if record is None or _expired(record):
             raise InputError(f"There is no checkpoint {path}. Was the server started with the same --state?")
         if record["base"] != self.digest:
@@ -92,7 +99,7 @@ class Store:
 
     def expire(self) -> None:
         for file in self.folder.glob(f"*_train_*/*weights/*/{_RECORD}"):
-            if (record := _read_record(file)) and _expired(record):
+            if (record := _read_record(file)) and not _is_newer(record) and _expired(record):
                 durable.remove_folder(file.parent)
 
 
@@ -101,7 +108,13 @@ def _read_record(file: Path) -> dict[str, Any] | None:
         record = durable.read_json(file)
     except (OSError, durable.Damaged):
         return None
-    return record if isinstance(record, dict) and record.keys() >= {"base", "rank", "version", "expires"} else None
+    if not isinstance(record, dict):
+        return None
+    return record if _is_newer(record) or record.keys() >= {"base", "rank", "version", "expires"} else None
+
+
+def _is_newer(record: dict[str, Any]) -> bool:
+    return record.get("format", 1) not in range(1, FORMAT + 1)
 
 
 def _expired(record: dict[str, Any]) -> bool:
