@@ -7,8 +7,9 @@ import sys
 
 import pytest
 
-from solorl import plugins
+from solorl import codehash, plugins
 
+DATACLASS = "from dataclasses import *\n@dataclass\n"
 DIFFERENT = {
     "body": "def f(): return «1|2»",
     "default": "def f(x=«1|2», *, y=0): return x",
@@ -30,6 +31,12 @@ DIFFERENT = {
     "property": "class f:\n @property\n def g(self): return «1|2»",
     "instance": "class A:\n def __init__(self, a): self.a = a\nf = A(«1|2»)",
     "method": "class A:\n def __init__(self, a): self.a = a\n def g(self): return self.a\nf = A(«1|2»).g",
+    "dataclass default": DATACLASS + "class f:\n a: int = «1|2»",
+    "dataclass factory": DATACLASS + "class f:\n a: list = field(default_factory=lambda: [«1|2»])",
+    "dataclass field order": DATACLASS + "class f:\n «a|b»: int\n «b|a»: int",
+    "dataclass method": DATACLASS + "class f:\n def __post_init__(self): self.a = «1|2»",
+    "dataclass's own __init__": DATACLASS + "class f:\n a: int\n def __init__(self): self.a = «1|2»",
+    "dataclass instance": DATACLASS + "class A:\n a: int\nA = A(«1|2»)\ndef f(): return asdict(A)",
     "setting": "import argparse\nargs = argparse.Namespace(a=«1|2»)\ndef f(): return args.a",
 }
 ALIKE = {
@@ -47,6 +54,8 @@ STATEFUL = {
     "cache": "def f(cache={}): cache[len(cache)] = 1",
     "closure": "def make():\n a = 0\n def f():\n  nonlocal a\n  a += 1\n return f\nf = make()",
     "instance": "class A:\n calls = 0\n def __call__(self): self.calls += 1\nf = A()",
+    "dataclass": DATACLASS + "class A:\n a: list = field(default_factory=list)\n"
+    " def __call__(self): self.a.append(1)\nf = A()",
     "cached property": "import functools\nclass A:\n @functools.cached_property\n def a(self): return 1\n"
     " def __call__(self): return self.a\nf = A()",
 }
@@ -131,3 +140,17 @@ def test_a_neighbouring_module_counts_where_it_is_used(in_file, tmp_path):
 def test_code_without_source_is_told_apart_by_its_bytecode():
     assert not same(eval, "lambda: «1|2»")
     assert same(eval, "lambda: 1")
+
+
+@pytest.mark.parametrize(
+    ("options", "pinned"),
+    [("", "A@0f6791314f4f3aa0"), ("frozen=True, slots=True, order=True, kw_only=True", "A@c24e58c98f4e72cb")],
+)
+def test_a_dataclass_has_one_hash_under_every_python(options, pinned, in_notebook):
+    instance = in_notebook(
+        f"from dataclasses import *\n@dataclass({options})\nclass A:\n a: int = 1\n"
+        " b: list = field(default_factory=list)\n def __call__(self): return self.a\nf = A(a=2)"
+    )
+    assert plugins.identity(instance) == pinned
+    with codehash.using_version(1):
+        assert plugins.identity(instance) != pinned

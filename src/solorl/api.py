@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from solorl import codehash
 from solorl.algorithms.baselines import Baseline
 from solorl.experiments.compare import run_experiment
 from solorl.experiments.plan import arm_setups
@@ -150,7 +151,11 @@ def _trackers_of_arms(recipe: Recipe) -> list[str]:
 @contextmanager
 def _reporting(recipe: Recipe, folder: Path, quiet: bool) -> Iterator[Context]:
     reports = Reports(folder)
-    with _context(recipe, folder, quiet, Trackers(folder), reports) as context, reports.kept():
+    with (
+        codehash.using_version(folders.code_hashes(folder)),
+        _context(recipe, folder, quiet, Trackers(folder), reports) as context,
+        reports.kept(),
+    ):
         yield context
 
 

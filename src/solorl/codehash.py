@@ -16,6 +16,8 @@ import numbers
 import re
 import sys
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 from types import CodeType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any
@@ -23,7 +25,10 @@ from weakref import WeakKeyDictionary
 
 SOURCE = "__solorl_source__"
 """The global in which a file that a recipe names keeps the source that was run."""
+VERSION = 2
+"""Version 1 describes a dataclass by the bytecode of its generated methods, which differs between Pythons."""
 
+_version = ContextVar("code_hashes", default=VERSION)
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 _CHANGING = re.compile(
     r"(append|extend|pop)(left|item)?|add|clear|discard|insert|move_to_end|put|remove|setdefault|subtract|update"
@@ -31,6 +36,20 @@ _CHANGING = re.compile(
 _CONSTRUCTORS = ("__init__", "__new__", "__post_init__")
 # Kept from first sight, since a file may be edited while its old code still runs.
 _nodes: WeakKeyDictionary[FunctionType, ast.AST | None] = WeakKeyDictionary()
+
+
+def version_in_use() -> int:
+    return _version.get()
+
+
+@contextmanager
+def using_version(version: int) -> Iterator[None]:
+    """A stored folder keeps its version, since its plan, evaluators and checkpoints are named after its hashes."""
+    token = _version.set(version)
+    try:
+        yield
+    finally:
+        _version.reset(token)
 
 
 def describe(code: Any) -> Any:
@@ -88,10 +107,29 @@ class _Walk:
             return self._members(vars(value), only_read=True) if self._is_own(value.__name__) else value.__name__
         if inspect.isclass(value):
             own = [base for base in value.__mro__ if self._is_own(base.__module__)]
-            return [self._members(vars(base)) for base in own] or value.__name__
+            return [self._class(base) for base in own] or value.__name__
         if isinstance(value, staticmethod | classmethod) or "__wrapped__" in getattr(value, "__dict__", ()):
             return self.value(value.__wrapped__)
         return value.__name__ if inspect.isroutine(value) else self._instance(value)
+
+    def _class(self, kind: type) -> Any:
+        if "__dataclass_fields__" not in vars(kind) or version_in_use() == 1:
+            return self._members(vars(kind))
+        fields, options = dataclasses.fields(kind), vars(kind)["__dataclass_params__"]
+        # Generated methods and `asdict` read every field, without naming it in any source.
+        self.read |= {f".{field.name}" for field in fields}
+        defaults = {
+            field.name: default
+            for field in fields
+            for default in (field.default, field.default_factory)
+            if default is not dataclasses.MISSING
+        }
+        return [
+            [[field.name, field.init, field.kw_only, field.compare, field.repr] for field in fields],
+            [options.eq, options.order, options.frozen],
+            self._members(defaults),
+            self._members({name: member for name, member in vars(kind).items() if not _is_generated(member)}),
+        ]
 
     def _instance(self, value: Any) -> Any:
         kind = type(value)
@@ -173,8 +211,16 @@ def _is_table(mapping: Mapping[Any, Any]) -> bool:
 
 
 def _is_written(member: Any) -> bool:
-    """Whether a special method is the user's, and not one that `dataclass` generated."""
+    """Whether a special method counts: it has source, or it builds or calls the object."""
     return inspect.isfunction(member) and (member.__name__ in ("__call__", "__init__") or bool(_node_of(member)))
+
+
+def _is_generated(member: Any) -> bool:
+    """Whether `dataclass` put this method into its class."""
+    if not inspect.isfunction(member):
+        return False
+    code = getattr(inspect.unwrap(member), "__code__", member.__code__)
+    return code.co_qualname.startswith("__create_fn__.") or member.__globals__ is vars(dataclasses)
 
 
 def _codes(code: CodeType) -> Iterator[CodeType]:

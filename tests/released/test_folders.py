@@ -130,6 +130,14 @@ def test_folders_whose_reward_is_a_dataclass_resume(stored):
         solorl.compare(recipe, folder, quiet=True)
 
 
+def test_a_new_folder_whose_reward_is_a_dataclass_has_a_hash_of_its_own_and_resumes(stored):
+    recipe, folder = stored / "dataclass.toml", stored / "new"
+    verdict = solorl.compare(recipe, folder, quiet=True).verdict
+    assert verdict["plan_hash"] != read(stored / "dataclass-experiment/plan.json")["hash"]
+    assert solorl.compare(recipe, folder, quiet=True).verdict == verdict
+    assert solorl.train(recipe, folder / "mean/seed-0", ["baseline.type=batch_mean"], quiet=True).summary["steps"] == 1
+
+
 @pytest.mark.parametrize(("name", "shown"), [("run", 16), ("experiment", 48), ("half-experiment", 28)])
 def test_a_report_shows_every_stored_rollout(stored, name, shown):
     assert len(Page(stored / name).data["rollouts"]) == shown

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from solorl import durable
+from solorl import codehash, durable
 from solorl.errors import InputError
 from solorl.experiments.evidence import compare_scores
 from solorl.experiments.scores import Scores
@@ -139,6 +139,7 @@ def record_plan(folder: Path, plan: Plan, stored: dict[str, Any] | None) -> dict
         if changed:
             record["changes"].append({"time": now(), "from_hash": stored["hash"], "what": changed})
     record |= {"hash": fingerprint(plan.terms), "terms": plan.terms, "recipe": plan.recipe.to_json()}
+    record["code_hashes"] = codehash.version_in_use()
     durable.write_json(folder / "plan.json", record)
     return record
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -68,13 +69,17 @@ class Workload:
         others = settings.rewards if "rewards" in settings.model_fields_set else []
         return settings.model_copy(update={"rewards": [grade, *others], "eval_reward": settings.eval_reward or "grade"})
 
+    @cached_property
+    def _task_identity(self) -> str | None:
+        return self.task and plugins.identity(self.task)
+
     def identity(self) -> dict[str, Any]:
         prompting = self.settings.model_dump(include={"system", "examples", "instruction", "prefill", "thinking"})
         return {
             **self.chat.identity(),
             **{f"task.{key}": value for key, value in prompting.items()},
             "model.stop_ids": list(self.stop_ids),
-            "task.type": self.task and plugins.identity(self.task),
+            "task.type": self._task_identity,
             "task.train": self.train.digest,
             "task.eval": self.eval.digest,
             "task.rewards": self._reward_identity(),
@@ -83,7 +88,7 @@ class Workload:
     def _reward_identity(self) -> dict[str, str]:
         terms = self.rewards.identity()
         if self._task_grades:
-            terms["grade"] = f"{plugins.identity(self.task)}, weight {self.settings.reward_weights.get('grade', 1.0)}"
+            terms["grade"] = f"{self._task_identity}, weight {self.settings.reward_weights.get('grade', 1.0)}"
         return terms
 
     def grader_identity(self) -> str:

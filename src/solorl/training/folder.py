@@ -14,8 +14,8 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from solorl import durable
-from solorl.errors import InputError, RunError, Stopped
+from solorl import codehash, durable
+from solorl.errors import InputError, RunError, SolorlError, Stopped
 
 FORMAT = 1
 MANIFESTS = {"run": "manifest.json", "evaluation": "manifest.json", "experiment": "plan.json"}
@@ -45,6 +45,14 @@ def read_manifest(folder: Path) -> dict[str, Any] | None:
                 )
             return manifest if isinstance(manifest.get("kind"), str) else None
     return None
+
+
+def code_hashes(folder: Path) -> int:
+    """The version of `codehash` that the folder began with. What is wrong with a folder is left to `inspect`."""
+    with suppress(OSError, SolorlError):
+        if manifest := read_manifest(folder):
+            return manifest.get("code_hashes", 1)
+    return codehash.VERSION
 
 
 def inspect(folder: Path, kind: str) -> dict[str, Any] | None:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from solorl import plugins
+from solorl import codehash, plugins
 from solorl.algorithms.baselines import Baseline
 from solorl.algorithms.curricula import Curriculum
 from solorl.backends.protocol import Decoding
@@ -42,6 +42,7 @@ class Setup:
                 "Name one that takes logprobs, sampler_logprobs and advantages."
             )
         recipe.backend.check(self.blueprint, self.decoding)
+        self.code_hashes = codehash.version_in_use()
         self.identity: dict[str, Any] = as_json(self._identity())
 
     def new_baseline(self) -> Baseline:
