@@ -56,7 +56,7 @@ KEYS = {
         "encoding delimiter decimal sheet name type train eval train_size eval_size system examples "
         "instruction prefill thinking"
     ),
-    "sampling": "max_tokens temperature",
+    "sampling": "max_tokens temperature stop",
     "baseline": "type bandwidth window correct_drift shrinkage leave_one_out std_scaling mean_scaling tau per_token",
     "curriculum": "type drop_uniform_groups max_refills column pool samples low high",
     "loss": "type clip_low clip_high normalization updates_per_batch kl_penalty mask_truncated",

@@ -59,9 +59,9 @@ class Reply:
 
     problem: Problem
     text: str
-    """The prefill and the sampled text, without the stop token."""
+    """The prefill and the sampled text, without a stop token but with a stop string."""
     finished: bool = True
-    """Whether it ended on a stop token and not at the token limit."""
+    """Whether it ended on a stop token or a stop string, and not at the token limit."""
     thinking: bool = False
     """Whether the chat template left a `<think>` open before `text`."""
     sampled_ids: Tokens = ()

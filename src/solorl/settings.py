@@ -1,8 +1,25 @@
 """The base of every table in a recipe."""
 
+import json
+import re
 from typing import Any
 
 from pydantic import BaseModel, ConfigDict, ValidationInfo, field_validator
+
+# What "\boxed", "\frac", "\times" and "\text" become between double quotes, in TOML as in Python.
+_LOST_BACKSLASH = re.compile(r"[\b\f]\w*|\times\b|\text\w*\{")
+UNREAD_LINE_BREAK = re.compile(r"(?<!\\)\\n(?![a-z])")
+"""A backslash and an n, as single quotes and shells leave them, that begin no LaTeX command."""
+
+
+def intact_text(text: str | None) -> str | None:
+    """Refuse text that was damaged on its way into a recipe."""
+    if lost := _LOST_BACKSLASH.search(text or ""):
+        found = json.dumps(lost[0])
+        raise ValueError(f"the backslash of {found} was read as an escape. Double it, or in TOML use 'single quotes'")
+    if re.search("[\ud800-\udfff]", text or ""):
+        raise ValueError("the text is not valid UTF-8. Put it in a recipe file that is saved as UTF-8")
+    return text
 
 
 class Settings(BaseModel):

@@ -72,6 +72,21 @@ class BackendContract:
             assert (sample.sampled_ids[-1] in DECODING.stop_ids) == (sample.stop_reason == "stop")
             assert sample.stop_reason == "stop" or len(sample.sampled_ids) == DECODING.max_tokens
 
+    def test_a_sample_ends_with_the_token_that_completes_a_stop_string(self, learner):
+        tokenizer, decoding = tiny.tokenizer(), replace(DECODING, max_tokens=12, stop_ids=(2, 9, 10, 11))
+        requests = [Request((5, 6), seed) for seed in range(24)]
+        whole = learner.sample(requests, decoding)
+        pairs = [tokenizer.decode(sample.sampled_ids[3:5]) for sample in whole]
+        texts = (*[text for text in pairs if len(text) > 1 and text.isascii()][:2], tokenizer.decode([5, 6]))
+        samples = learner.sample(requests, replace(decoding, stop_texts=texts))
+        assert sum(len(a.sampled_ids) < len(b.sampled_ids) for a, b in zip(samples, whole, strict=True)) >= 2
+        for sample, full in zip(samples, whole, strict=True):
+            ids = full.sampled_ids
+            ends = [n for n in range(1, len(ids) + 1) if any(text in tokenizer.decode(ids[:n]) for text in texts)]
+            end = min(ends, default=len(ids))
+            assert (sample.sampled_ids, sample.stop_reason) == (ids[:end], "stop" if ends else full.stop_reason)
+            assert sample.logprobs == pytest.approx(full.logprobs[:end], abs=1e-4)
+
     @torch.no_grad()
     def test_prompt_logprobs_come_when_asked_for(self, learner, tiny_model):
         model, prompt = transformers.AutoModelForCausalLM.from_pretrained(tiny_model), PROMPTS[2]

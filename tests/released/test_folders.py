@@ -11,6 +11,7 @@ import tinker
 from safetensors.numpy import load_file
 
 import solorl
+from solorl.durable import read_sealed
 from solorl.experiments.evidence import judge
 from solorl.training.journal import Journal
 from tests import runs
@@ -101,12 +102,14 @@ def test_a_half_run_experiment_ends_as_the_release_ended_it(stored):
     assert read(folder / "preflight.json") == preflight
     for arm in ARMS:
         assert_ends_alike(folder / arm / "seed-0", released / arm / "seed-0")
+    new, old = (read_sealed(each / "clipped/seed-0/journal/000001.prepare") for each in (folder, released))
+    assert (new.keys(), new["sampled_with"]) == (old.keys(), old["sampled_with"])
     (restore,) = read(folder / "kernel/seed-0/manifest.json")["restores"]
     assert (restore["checkpoint"], restore["replayed"]) == (2, 1)
     assert restore["largest_loss_gap"] < 1e-4
 
 
-@pytest.mark.parametrize("override", ["arms.groups.baseline.mean_scaling=true"])
+@pytest.mark.parametrize("override", ["arms.groups.baseline.mean_scaling=true", "sampling.stop=</answer>"])
 def test_a_stored_experiment_refuses_a_later_key_at_a_new_value(stored, override):
     key, before = override.partition("=")[0].removeprefix("arms.groups."), kept(stored / "half-experiment")
     with pytest.raises(solorl.InputError, match=f"{key} was"):

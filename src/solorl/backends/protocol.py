@@ -31,6 +31,12 @@ class Decoding(Record):
     """The sampled tokens, counted from 0, before which `Features.states` gets the hidden state."""
     for_update: bool = False
     """An update on these samples follows, so their activations are worth keeping."""
+    stop_texts: tuple[str, ...] = ()
+    """A sample also stops with the token that completes one of these in its own text."""
+
+    def to_json(self) -> dict[str, Any]:
+        """Without stop strings, this is the record that every release reads."""
+        return {key: value for key, value in Record.to_json(self).items() if key != "stop_texts" or value}
 
 
 @dataclass(frozen=True, slots=True)

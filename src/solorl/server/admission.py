@@ -66,10 +66,10 @@ class Admission:
         if not all(0 < len(text) <= _LONGEST_STOP for text in texts):
             raise InputError(f"sampling_params.stop: a stop string has 1 to {_LONGEST_STOP} characters.")
         ids = self.host.stop_ids if params.stop is None or texts else tuple(s for s in stops if isinstance(s, int))
-        decoding = Decoding(max_tokens, params.temperature, ids, for_update=for_update)
+        decoding = Decoding(max_tokens, params.temperature, ids, for_update=for_update, stop_texts=texts)
 
         seed = seed_from(params.seed)
         seeds = [seed, *(derive_seed(seed, number) for number in range(1, body.num_samples))]
         scored = min(len(prompt) - 1, body.prompt_logprobs_last_n or len(prompt)) if body.prompt_logprobs else None
-        drawing = Drawing(decoding, texts, params.top_k, params.top_p)
+        drawing = Drawing(decoding, params.top_k, params.top_p)
         return drawing, SampleCall(request_id, body.seq_id, prompt, seeds, scored)

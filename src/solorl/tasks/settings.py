@@ -1,12 +1,10 @@
 """The [task] table of a recipe."""
 
-import json
-import re
 from typing import Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from solorl.settings import Settings
+from solorl.settings import Settings, intact_text
 from solorl.tasks.files import FileOptions
 from solorl.tasks.rewards import RewardOptions
 
@@ -14,24 +12,11 @@ _GENERATED = {"system": "", "prefill": "The answer is", "rewards": ["first_integ
 _DEFAULTS: dict[str | None, dict[str, Any]] = {"largest": _GENERATED, "arithmetic": _GENERATED}
 
 
-# What "\boxed", "\frac", "\times" and "\text" become between double quotes, in TOML as in Python.
-_LOST_BACKSLASH = re.compile(r"[\b\f]\w*|\times\b|\text\w*\{")
-
-
-def _intact(text: str | None) -> str | None:
-    if lost := _LOST_BACKSLASH.search(text or ""):
-        found = json.dumps(lost[0])
-        raise ValueError(f"the backslash of {found} was read as an escape. Double it, or in TOML use 'single quotes'")
-    if re.search("[\ud800-\udfff]", text or ""):
-        raise ValueError("the text is not valid UTF-8. Put it in a recipe file that is saved as UTF-8")
-    return text
-
-
 class Example(Settings):
     question: str
     answer: str
 
-    _texts = field_validator("question", "answer")(_intact)
+    _texts = field_validator("question", "answer")(intact_text)
 
 
 class TaskSettings(FileOptions, RewardOptions):
@@ -58,7 +43,7 @@ class TaskSettings(FileOptions, RewardOptions):
     thinking: bool | None = None
     """Turns thinking on or off, in a chat template that has `enable_thinking`."""
 
-    _texts = field_validator("system", "instruction", "prefill", "reward_regex")(_intact)
+    _texts = field_validator("system", "instruction", "prefill", "reward_regex")(intact_text)
 
     @field_validator("train", "eval")
     @classmethod

@@ -130,7 +130,9 @@ class Workload:
         return Prompt(problem, *self.chat.encode(self.messages(problem), self.settings.prefill))
 
     def reply(self, prompt: Prompt, sampled_ids: Tokens, finished: bool) -> Reply:
-        text = self.settings.prefill + self.chat.decode(prompt.ids, sampled_ids[:-1] if finished else sampled_ids)
+        """A closing stop id is left out of the text. The token that completes a stop string is text like any other."""
+        closed = finished and any(token in self.stop_ids for token in sampled_ids[-1:])
+        text = self.settings.prefill + self.chat.decode(prompt.ids, sampled_ids[:-1] if closed else sampled_ids)
         return Reply(self._for_grading(prompt.problem), text, finished, prompt.thinking, sampled_ids)
 
     def written_reply(self, problem: Problem, text: str) -> Reply:

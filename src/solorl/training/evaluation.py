@@ -22,7 +22,8 @@ class Evaluator:
     def __init__(self, setup: Setup) -> None:
         self.workload, self.recipe = setup.workload, setup.recipe
         self.problems = list(self.workload.eval)
-        self.decoding = Decoding(self.recipe.sampling.max_tokens, 0.0, self.workload.stop_ids)
+        sampling = self.recipe.sampling
+        self.decoding = Decoding(sampling.max_tokens, 0.0, self.workload.stop_ids, stop_texts=tuple(sampling.stop))
         items = [(problem.id, problem.reference) for problem in self.problems]
         self.items_id = fingerprint([items, self.workload.grader_identity()])
         """Equal where scores can be paired: the same items under the same grader."""
@@ -32,6 +33,8 @@ class Evaluator:
         parts: list[Any] = [self.items_id, prompts, task.prefill, task.thinking, "greedy", self.decoding.max_tokens]
         if self.workload.rewards.columns is None:  # a user's reward may grade by any column
             parts.append([problem.columns for problem in self.problems])
+        if sampling.stop:
+            parts.append({"stop": sampling.stop})
         self.id = fingerprint(parts)
         recipe = self.recipe
         self.sampled_id = fingerprint([self.id, recipe.evaluation.samples, recipe.sampling.temperature, recipe.seed])

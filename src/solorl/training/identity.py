@@ -7,7 +7,7 @@ from solorl import plugins
 from solorl.settings import Settings
 from solorl.training.recipe import Recipe
 
-LATER_KEYS: dict[str, Any] = {"baseline.mean_scaling": False}
+LATER_KEYS: dict[str, Any] = {"baseline.mean_scaling": False, "sampling.stop": []}
 """The keys since 0.1.0 that change results, each with the JSON value that means the behaviour from before it.
 
 At that value a key is left out of the identity, and an identity that lacks the key has that value. A key's default

@@ -98,6 +98,11 @@ def _parse(override: str) -> tuple[str, Any]:
     kinds, value = _kinds(key), _literal(text)
     if text.lower() in ("none", "null") and kinds & {NoneType, Any}:
         return key, None
+    if key.endswith("sampling.stop") and not isinstance(value, list):
+        # Commas, spaces and brackets may be the stop string itself, so nothing is split or stripped.
+        if text.startswith("[") and text.endswith("]"):
+            raise InputError(f"""{key}: {text:.60} is no list of strings. Quote it whole: '{key}=["one", "two"]'.""")
+        return key, value if isinstance(value, str) else text
     if kinds & {list, tuple} and not isinstance(value, list):
         return key, [_literal(item.strip()) for item in text.strip("[]()").split(",") if item.strip()]
     return key, text if str in kinds and not isinstance(value, str) else value

@@ -13,13 +13,14 @@ from solorl.algorithms.losses import LossSettings
 from solorl.backends.registry import BACKENDS
 from solorl.backends.settings import BackendSettings, OptimizerSettings
 from solorl.models.settings import ModelSettings
-from solorl.settings import Settings
+from solorl.settings import UNREAD_LINE_BREAK, Settings, intact_text
 from solorl.tasks.settings import TaskSettings
 
 TYPED: dict[str, dict[str, Any]] = {"baseline": BASELINES, "curriculum": CURRICULA, "backend": BACKENDS}
 """The tables whose keys depend on their `type`, with the settings of each built-in type. The first is the default."""
 _OWN: dict[str, Any] = {"baseline": OwnBaselineSettings, "curriculum": OwnCurriculumSettings}
 _SEEDS = 2**63
+_MOST_STOPS, _LONGEST_STOP = 64, 256
 _ARM_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.=+-]{0,63}")
 
 
@@ -28,6 +29,34 @@ class SamplingSettings(Settings):
     """The most tokens in a reply, in training and in evaluation."""
     temperature: float = Field(1.0, ge=0)
     """Of the full softmax, in the sampler and the learner alike; 0 takes the argmax."""
+    stop: list[str] = Field(default=[])
+    """A reply ends with the token that completes one of these strings, in training and in evaluation."""
+
+    @field_validator("stop", mode="before")
+    @classmethod
+    def _one_string_is_a_list(cls, value: Any) -> Any:
+        texts = [value] if isinstance(value, str) else value
+        if not isinstance(texts, list | tuple | set) or not all(isinstance(text, str) for text in texts):
+            raise ValueError(f'give strings in quotes, such as ["</answer>"], not {value!r:.60}')
+        return sorted(set(texts))  # their order changes no result, so it must change no hash
+
+    @field_validator("stop")
+    @classmethod
+    def _can_be_met(cls, texts: list[str]) -> list[str]:
+        if len(texts) > _MOST_STOPS or any(len(text) > _LONGEST_STOP for text in texts):
+            raise ValueError(f"give at most {_MOST_STOPS} strings, of at most {_LONGEST_STOP} characters each")
+        if "" in texts:
+            raise ValueError("an empty string would end every reply at once. Remove it, or give [] for no stop string")
+        for text in texts:
+            intact_text(text)
+            if "\ufffd" in text:
+                raise ValueError(f"{text!r:.60} holds the mark of a broken character. Type it again")
+            if UNREAD_LINE_BREAK.search(text):
+                raise ValueError(
+                    f"'{text:.60}' holds a backslash and an n, not a line break. Put it in double quotes: "
+                    """stop = ["\\n"] in a recipe, or 'sampling.stop=["\\n"]' in a shell"""
+                )
+        return texts
 
 
 class EvaluationSettings(Settings):

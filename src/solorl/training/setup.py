@@ -34,6 +34,7 @@ class Setup:
             prompt_logprob=baseline.needs_prompt_logprob,
             state_positions=tuple(sorted(set(baseline.state_positions))),
             for_update=not recipe.curriculum.drop_uniform_groups,
+            stop_texts=tuple(recipe.sampling.stop),
         )
         self.new_curriculum()
         if plugins.is_reference(recipe.loss.type) and not callable(plugins.load(recipe.loss.type)):

@@ -1,12 +1,20 @@
 """Servers that are not ours. The proxy stands in for them: it hides our name, and adds their quirks."""
 
+import json
+import string
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from safetensors.numpy import load_file
 from tinker.proto import tinker_public_pb2 as pb
 
 import solorl
+from solorl.backends.protocol import Decoding, Request
+from solorl.backends.settings import Blueprint, OptimizerSettings
+from solorl.backends.tinker.settings import TinkerSettings
 from solorl.errors import InputError, RunError
+from solorl.models.settings import ModelSettings
 from tests import runs
 from tests.backends.tinker.proxy import refuse
 from tests.backends.tinker.served import on_tinker, served_weights
@@ -100,3 +108,26 @@ def test_prompt_logprobs_without_their_leading_none_are_named(other, tiny_model,
     other.always["asample result"] = altered(pb.SampleResponse, shorten)
     with pytest.raises(RunError, match="None and then one for each later token"):
         solorl.train(on_tinker(tiny_model, other, baseline__type="kernel"), tmp_path, quiet=True)
+
+
+def test_a_server_that_passes_a_stop_string_is_cut_short_and_one_that_drops_it_is_named(other, tiny_model, caplog):
+    def with_stop(stop):
+        def send(call):
+            body = call.json | {"sampling_params": call.json["sampling_params"] | {"stop": stop}}
+            headers = {name: value for name, value in call.headers.items() if name != "content-length"}
+            return replace(call, headers=headers, body=json.dumps(body).encode()).forward()
+
+        return send
+
+    blueprint = Blueprint(ModelSettings(name=tiny_model, lora_rank=4), OptimizerSettings(), 0)
+    learner, requests = TinkerSettings(base_url=other.url).open(blueprint), [Request((5, 6), n) for n in range(8)]
+    decoding = Decoding(12, 1.0, (2,), stop_texts=tuple(string.ascii_letters))
+    wanted = [(sample.sampled_ids, sample.stop_reason) for sample in learner.sample(requests, decoding)]
+    assert min(len(ids) for ids, _ in wanted) < 12
+    other.always["asample"] = with_stop([])
+    assert [(sample.sampled_ids, sample.stop_reason) for sample in learner.sample(requests, decoding)] == wanted
+    assert "stop string" not in caplog.text
+    other.always["asample"] = with_stop(list(range(130, 260)))
+    learner.sample(requests, decoding)
+    assert caplog.text.count("without returning its stop string") == 1
+    learner.close("success")

@@ -24,9 +24,10 @@ from tests.backends.tinker.served import on_tinker, served_weights
             sampling__temperature=0.7,
             loss={"type": "gspo", "updates_per_batch": 2, "kl_penalty": 0.1},
         ),
+        dict(baseline__type="kernel", sampling__stop=[*"abcdefghijklmnopqrstuvwxyz"]),
         pytest.param(dict(baseline__type="group", group_size=50, rollouts=600, steps=2), marks=pytest.mark.slow),
     ],
-    ids=["kernel", "gspo", "more rollouts than can be in flight"],
+    ids=["kernel", "gspo", "stop strings", "more rollouts than can be in flight"],
 )
 def test_a_run_ends_with_the_local_backends_weights(proxy, server, tiny_model, tmp_path, overrides):
     solorl.train(runs.recipe(tiny_model, **overrides), tmp_path / "local", quiet=True)

@@ -4,6 +4,7 @@ import gc
 import logging
 import math
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -22,7 +23,9 @@ from solorl.backends.local.settings import LocalSettings
 from solorl.backends.local.tape import Tape
 from solorl.backends.protocol import Decoding, Request, Sample, Status, Update, UpdateResult
 from solorl.backends.settings import Blueprint
+from solorl.backends.stop_strings import StopStrings
 from solorl.errors import BackendError
+from solorl.models.pretrained import load_tokenizer
 from solorl.records import Datum, Loss, Tokens
 
 logger = logging.getLogger(__name__)
@@ -54,10 +57,15 @@ class LocalLearner:
         tape = self.engine.new_tape(prompts, decoding.max_tokens) if decoding.for_update else None
         if forced and not tape:
             return []
-        samples = generate(self.engine, requests, decoding, tape=tape, forced=forced)
+        should_stop = StopStrings(self._tokenizer, decoding.stop_texts) if decoding.stop_texts and not forced else None
+        samples = generate(self.engine, requests, decoding, tape=tape, forced=forced, should_stop=should_stop)
         if decoding.for_update:
             self._kept = list(zip(prompts, [sample.sampled_ids for sample in samples], strict=True)), tape
         return samples
+
+    @cached_property
+    def _tokenizer(self) -> Any:
+        return load_tokenizer(self.blueprint.model)
 
     def logprobs(self, datums: Sequence[Datum], temperature: float, initial: bool = False) -> list[list[float]]:
         def score(engine: Engine) -> list[list[float]]:

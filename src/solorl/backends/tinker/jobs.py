@@ -43,6 +43,5 @@ class Drawing:
     """What samples must share to be decoded together."""
 
     decoding: Decoding
-    stop_texts: tuple[str, ...] = ()
     top_k: int = -1
     top_p: float = 1.0

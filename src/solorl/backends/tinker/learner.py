@@ -1,8 +1,10 @@
 """The learner on a Tinker service. Deadlines, waiting and recovery belong to the session that calls it."""
 
+import logging
 import math
 import secrets
 from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -12,13 +14,17 @@ from tinker.lib.retry_handler import RetryConfig
 
 from solorl.backends.protocol import Decoding, Request, Sample, Status, Update, UpdateResult
 from solorl.backends.settings import Blueprint
+from solorl.backends.stop_strings import StopStrings
 from solorl.backends.tinker import dialect, saved
 from solorl.backends.tinker.connection import Connection, Rejected
 from solorl.backends.tinker.datums import read_logprobs, read_loss, read_sample, to_tinker
 from solorl.backends.tinker.jobs import LOSS_INPUTS
 from solorl.backends.tinker.settings import TinkerSettings
 from solorl.errors import InputError
+from solorl.models.pretrained import load_tokenizer
 from solorl.records import Datum
+
+logger = logging.getLogger(__name__)
 
 # Otherwise the SDK samples again in silence after a 410, and the journal would not count those rollouts.
 _NO_RESAMPLING = RetryConfig(enable_retry_logic=False)
@@ -34,7 +40,7 @@ class TinkerLearner:
         self._trainer: Any = None
         self._untrained: Any = None
         self._sampler: Any = None
-        self._stray_gradient = False
+        self._stray_gradient = self._warned_of_stops = False
 
     @property
     def trainer(self) -> Any:
@@ -84,7 +90,9 @@ class TinkerLearner:
         if decoding.for_update:
             self._scoring_at(decoding.temperature)
         sampler = self._sampler_for(len(requests), decoding)
-        shared = dict(max_tokens=decoding.max_tokens, temperature=decoding.temperature, stop=list(decoding.stop_ids))
+        # The API takes strings or ids, never both. With strings, a server adds its own idea of the model's end.
+        stop = list(decoding.stop_texts or decoding.stop_ids)
+        shared = dict(max_tokens=decoding.max_tokens, temperature=decoding.temperature, stop=stop)
         asked = [
             (
                 tinker.ModelInput.from_ints(list(r.prompt_ids)),
@@ -95,7 +103,31 @@ class TinkerLearner:
         with self.connection.translating(numbered=False):
             calls = [sampler.sample(prompt, 1, params, decoding.prompt_logprob) for prompt, params in asked]
             responses = self.connection.results(calls)
-        return [read_sample(*pair, decoding) for pair in zip(responses, requests, strict=True)]
+        samples = [read_sample(*pair, decoding) for pair in zip(responses, requests, strict=True)]
+        return self._cut_at_stops(samples, decoding) if decoding.stop_texts else samples
+
+    @cached_property
+    def _tokenizer(self) -> Any:
+        return load_tokenizer(self.blueprint.model)
+
+    def _cut_at_stops(self, samples: list[Sample], decoding: Decoding) -> list[Sample]:
+        """End each sample where the local backend would, should the server have gone further."""
+        completes = StopStrings(self._tokenizer, decoding.stop_texts)
+
+        def cut(sample: Sample) -> Sample:
+            ids = sample.sampled_ids
+            for end in range(1, len(ids) + 1):
+                if ids[end - 1] in decoding.stop_ids or completes(ids[:end]):
+                    return Sample(ids[:end], sample.logprobs[:end], "stop", sample.features)
+            if sample.stop_reason == "stop" and not self._warned_of_stops:
+                self._warned_of_stops = True
+                logger.warning(
+                    "The Tinker server ended a reply without returning its stop string, so rewards do not see it and "
+                    "it is not trained on. If they need it, remove sampling.stop or use another server."
+                )
+            return sample
+
+        return [cut(sample) for sample in samples]
 
     def _sampler_for(self, size: int, decoding: Decoding) -> Any:
         if self._ours:

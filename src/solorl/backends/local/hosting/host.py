@@ -22,6 +22,7 @@ from solorl.backends.local.policy import add_lora, choose_device, load_base
 from solorl.backends.local.settings import LocalSettings
 from solorl.backends.local.tape import Tape
 from solorl.backends.protocol import Decoding, Request, Sample
+from solorl.backends.stop_strings import StopStrings
 from solorl.backends.tinker.dialect import LORA_ALPHA
 from solorl.backends.tinker.jobs import Drawing, Example, Scoring
 from solorl.models import pretrained
@@ -113,15 +114,9 @@ class Host:
         if decoding.for_update:
             self._kept.pop(source.version, None)
             tape = engine.new_tape([request.prompt_ids for request in requests], decoding.max_tokens)
-        # A token is at least a byte, and the first of a window may lose its leading space.
-        window = 2 + max((len(text.encode()) for text in drawing.stop_texts), default=0)
-
-        def should_stop(tokens: list[int]) -> bool:
-            tail = self.tokenizer.decode(tokens[-window:])
-            return any(text in tail for text in drawing.stop_texts)
-
+        should_stop = StopStrings(self.tokenizer, decoding.stop_texts) if decoding.stop_texts else None
         view: Any = SamplingView(engine, truncated(engine.head, drawing), scored)
-        samples = generate(view, requests, decoding, tape=tape, should_stop=should_stop if drawing.stop_texts else None)
+        samples = generate(view, requests, decoding, tape=tape, should_stop=should_stop)
         if tape and not tape.overflowed:
             rollouts = [(r.prompt_ids, s.sampled_ids) for r, s in zip(requests, samples, strict=True)]
             self._kept[source.version] = _Kept(rollouts, tape)
