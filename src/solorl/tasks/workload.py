@@ -71,7 +71,7 @@ class Workload:
 
     @cached_property
     def _task_identity(self) -> str | None:
-        return self.task and plugins.identity(self.task)
+        return plugins.identity(self.task) if self.task else None
 
     def identity(self) -> dict[str, Any]:
         prompting = self.settings.model_dump(include={"system", "examples", "instruction", "prefill", "thinking"})
