@@ -56,3 +56,13 @@ def test_reading_keys_come_as_flags_or_overrides(run):
 def test_bad_input_names_the_key_or_row(run, argument, message):
     with pytest.raises(InputError, match=message):
         run("question,answer\nQ,\n", argument)
+
+
+def test_a_template_shows_the_joined_prompt_and_a_bad_one_is_named(run):
+    content = "Body,Question,Answer\nTom has 3.,How many?,3\n"
+    shown = run(content, "task.template={Body} {Question}").stdout
+    assert "prompt from 'Body', 'Question', answer from 'Answer'" in shown
+    assert "Tom has 3. How many?" in shown
+    assert "does not see 'Body'; task.template joins columns" in run(content).stdout
+    with pytest.raises(InputError, match=r"task\.template: the \{ at character 1 has no partner"):
+        run(content, "task.template={Body {Question}")

@@ -40,11 +40,13 @@ def data_rows(grid: Iterable[Row], header: Row | None, origin: str, reading: Rea
         return
     header_number, names = header
     try:
-        prompt = choose_layout([name for name in names if name], reading).prompt[0]
+        layout = choose_layout([name for name in names if name], reading)
     except BadRow as fault:
         advice = "" if recognised(names, reading) else ", or add a header row"
         raise InputError(f"{origin}, row {header_number}: {fault}. {fault.remedy}{advice}.") from None
+    prompt = layout.prompt[0]
     position, width = names.index(prompt), len(names)
+    other_parts = {names.index(name) for name in layout.parts} - {position}
     first = {name: index for index, name in reversed(list(enumerate(names)))}
     keys = [f"{name}.{index + 1}" if name and index != first[name] else name for index, name in enumerate(names)]
     for number, cells in grid:
@@ -57,7 +59,7 @@ def data_rows(grid: Iterable[Row], header: Row | None, origin: str, reading: Rea
         if len(str(cells[position])) <= 14 + len(prompt):  # No label is longer.
             if all(cell == "" for cell in cells):
                 continue
-            if kind := _not_data(cells, names, position):
+            if kind := _not_data(cells, names, position, other_parts):
                 reading.note(f"{origin}, row {number}", f"left out as {kind}")
                 continue
         if not ragged and any(cells[width:]):
@@ -69,12 +71,15 @@ def data_rows(grid: Iterable[Row], header: Row | None, origin: str, reading: Rea
         yield number, row
 
 
-def _not_data(cells: list[Any], names: list[str], position: int) -> str | None:
+def _not_data(cells: list[Any], names: list[str], position: int, other_parts: set[int]) -> str | None:
+    """`position` is that of the prompt, or of the first of its parts."""
     prompt = str(cells[position])
     if prompt.strip('\ufeff"') == names[position] and _names(cells)[1:] == names[1:]:  # The first may follow a BOM.
         return "a repeat of the header"
     label = prompt or str(next(cell for cell in cells if cell != ""))
-    if fold(label[:20]) in _TOTALS:
+    # One part of a prompt may well be a word such as "sum".
+    is_whole = other_parts and all(cells[place] != "" for place in other_parts)
+    if fold(label[:20]) in _TOTALS and not is_whole:
         return "a row of totals"
     if not "".join(map(str, cells)).strip("-=:_ "):
         return "a rule or a row of dashes"

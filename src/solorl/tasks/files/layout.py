@@ -3,12 +3,14 @@
 import json
 import re
 import unicodedata
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
+from solorl.settings import UNREAD_LINE_BREAK
 from solorl.tasks.files.reading import BadRow, Reading, listed, quoted
+from solorl.tasks.files.template import parse_template
 
 CHATS = ("messages", "conversations", "conversation")
 """Columns that hold a whole conversation, which may end with the solution."""
@@ -16,7 +18,7 @@ PROMPTS = ("prompt", "problem", "question", "query", "instruction", "input", *CH
 FINAL_ANSWERS = ("reward_model.ground_truth", "expected_answer", "final_answer", "correct_answer", "answer")
 ANSWERS = (*FINAL_ANSWERS, "ground_truth", "gold_answer", "solution", "reference", "target", "label", "output")
 """Like `PROMPTS`, in order of preference."""
-_PROMPT_PARTS = ("choices", "options", "context", "passage", "system", "system_prompt")
+_PROMPT_PARTS = ("body", "choices", "options", "context", "passage", "system", "system_prompt")
 
 Column = tuple[str, ...]
 """A column's name, then the keys that lead into its value."""
@@ -48,7 +50,10 @@ def _candidates(named: str | None, usual: Sequence[str], names: Sequence[str]) -
 def recognised(names: Sequence[str], reading: Reading) -> int:
     """How much `names` look like a header: 2 for a prompt column, plus 1 for an answer column."""
     options, folded = reading.options, set(map(fold, names))
-    has_prompt = bool(folded & _spellings(options.prompt_column, PROMPTS))
+    if options.template:
+        has_prompt = any(fold(name) in folded for name in parse_template(options.template).columns)
+    else:
+        has_prompt = bool(folded & _spellings(options.prompt_column, PROMPTS))
     return 2 * has_prompt + bool(folded & _spellings(options.answer_column, ANSWERS))
 
 
@@ -80,6 +85,7 @@ class Layout:
     """The columns to read in rows that have the same names."""
 
     prompt: Column
+    """Under a template, the first of `parts`."""
     answer: Column | None
     id: Column | None
     others: dict[str, str]
@@ -87,10 +93,14 @@ class Layout:
     chat: bool
     """Whether a closing assistant message is the solution, and no part of the prompt."""
     doubts: tuple[str, ...]
+    parts: tuple[str, ...] = ()
+    """The row's name for each column that `task.template` names."""
 
     def __str__(self) -> str:
         parts = {"prompt": self.prompt, "answer": self.answer, "id": self.id}
         chosen = [f"{role} from {quoted('.'.join(column))}" for role, column in parts.items() if column]
+        if self.parts:
+            chosen[0] = f"prompt from {listed(dict.fromkeys(self.parts))}"
         if not self.answer:
             chosen.append("answer from the last assistant message" if self.chat else "no answer")
         return ", ".join(chosen)
@@ -107,14 +117,16 @@ def choose_layout(names: Sequence[str], reading: Reading) -> Layout:
             f"Name the right one with task.{role}_column",
         )
 
-    prompts = _candidates(options.prompt_column, PROMPTS, names)
-    if options.answer_column:
+    parts = _template_columns(options.template, names) if options.template else ()
+    prompts: list[Column] = [parts[:1]] if parts else _candidates(options.prompt_column, PROMPTS, names)
+    if options.answer_column and not parts:
         prompts = [column for column in prompts if column != find(options.answer_column, names)]
     if not prompts:
         raise missing("prompt", options.prompt_column, PROMPTS[:3])
     prompt = prompts[0]
-    chat = fold(prompt[-1]) in CHATS
-    answers = [column for column in _candidates(options.answer_column, ANSWERS, names) if column != prompt]
+    chat = not parts and fold(prompt[-1]) in CHATS
+    answers = [column for column in _candidates(options.answer_column, ANSWERS, names) if parts or column != prompt]
+    answers = [column for column in answers if column[0] not in parts] or answers
     if not answers and (options.answer_column or (reading.need_reference and not chat)):
         raise missing("answer", options.answer_column, ("answer", "solution"))
     answer = answers[0] if answers else None
@@ -123,7 +135,7 @@ def choose_layout(names: Sequence[str], reading: Reading) -> Layout:
         raise missing("id", options.id_column, ())
 
     doubts = []
-    for role, column, rivals in (("prompt", prompt, prompts[1:]), ("answer", answer, answers[1:])):
+    for role, column, rivals in (("prompt", None if parts else prompt, prompts[1:]), ("answer", answer, answers[1:])):
         if column and len(twins := _matches(column[0], names)) > 1 and not _singled_out(role, twins, reading):
             raise BadRow(f"the columns {listed(twins)} could each be the {role}", "Rename all but one")
         # A worked solution beside a final answer, or a chat beside a question, is usual and no cause for doubt.
@@ -132,14 +144,42 @@ def choose_layout(names: Sequence[str], reading: Reading) -> Layout:
                 f"the {role} is read from {quoted('.'.join(column))} and not from "
                 f"{listed(map('.'.join, rivals))}; task.{role}_column chooses"
             )
-    if not options.prompt_column and (parts := [name for part in _PROMPT_PARTS for name in _matches(part, names)]):
-        doubts.append(f"the prompt is {quoted(prompt[0])} alone, so the model does not see {listed(parts)}")
+    if options.template:
+        doubts += _template_doubts(options.template, names, answer if answer and answer[0] in parts else None)
+    elif not options.prompt_column and (unseen := [name for part in _PROMPT_PARTS for name in _matches(part, names)]):
+        doubts.append(
+            f"the prompt is {quoted(prompt[0])} alone, so the model does not see {listed(unseen)}; "
+            "task.template joins columns"
+        )
 
     if reading.columns is None:
-        others = {name: name for name in names if (name,) != prompt}
+        others = {name: name for name in names if parts or (name,) != prompt}
     else:
         others = {wanted: found[0] for wanted in sorted(reading.columns) if (found := _matches(wanted, names))}
-    return Layout(prompt, answer, id_column, others, chat, tuple(doubts))
+    return Layout(prompt, answer, id_column, others, chat, tuple(doubts), parts)
+
+
+def _template_columns(template: str, names: Sequence[str]) -> tuple[str, ...]:
+    parts = []
+    for wanted in parse_template(template).columns:
+        if not (found := _matches(wanted, names)):
+            raise BadRow(
+                f"there is no column {quoted(wanted)} (task.template) among {listed(names) or 'its values'}",
+                "Put a column's whole name in the braces, or double braces that are only text",
+            )
+        if len(found) > 1 and found.count(wanted) != 1:
+            raise BadRow(f"the columns {listed(found)} could each be {quoted(wanted)} (task.template)", "Rename one")
+        parts.append(found[0])
+    return tuple(parts)
+
+
+def _template_doubts(template: str, names: Sequence[str], shown_answer: Column | None) -> Iterator[str]:
+    if kept := [name for name in parse_template(template).kept if _matches(name, names)]:
+        yield f"task.template keeps {listed(kept)} in braces as LaTeX; three braces on each side put the column there"
+    if UNREAD_LINE_BREAK.search(template):
+        yield "task.template holds a backslash and an n; for a line break, use double quotes in TOML"
+    if shown_answer:
+        yield f"task.template puts {quoted(shown_answer[0])}, from which the answer is read, into the prompt"
 
 
 def _singled_out(role: str, twins: list[str], reading: Reading) -> bool:
@@ -152,7 +192,8 @@ def needed_columns(names: Sequence[str], origin: str, reading: Reading) -> list[
         layout = choose_layout(names, reading)
     except BadRow:
         return list(names)  # The first rows will raise it again, with their place.
-    needed = {column[0] for column in (layout.prompt, layout.answer, layout.id) if column} | {*layout.others.values()}
+    needed = {column[0] for column in (layout.prompt, layout.answer, layout.id) if column}
+    needed |= {*layout.parts, *layout.others.values()}
     for doubt in layout.doubts:
         reading.note(origin, doubt)
     return [name for name in names if name in needed]

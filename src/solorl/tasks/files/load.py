@@ -12,9 +12,20 @@ from solorl.tasks.files.layout import Column, Layout, choose_layout, fold, value
 from solorl.tasks.files.numbers import MAX_NUMBER, NumberStyle
 from solorl.tasks.files.options import FileOptions
 from solorl.tasks.files.problem_set import Fields, ProblemSet
-from solorl.tasks.files.reading import HEAD_ROWS, BadRow, Reading, Row, Table, listed, quoted
+from solorl.tasks.files.reading import HEAD_ROWS, MAX_ROW, TOO_LONG, BadRow, Reading, Row, Table, listed, quoted
 from solorl.tasks.files.sources import blamed_on, tables
-from solorl.tasks.files.values import answer_text, damage, final_answer, json_value, lost_backslash, read_prompt
+from solorl.tasks.files.template import parse_template
+from solorl.tasks.files.values import (
+    answer_text,
+    clean_text,
+    damage,
+    final_answer,
+    json_value,
+    lost_backslash,
+    marks_no_value,
+    part_text,
+    read_prompt,
+)
 
 NAMED_SKIPS = 10
 """Skipped rows that get a note of their own."""
@@ -126,7 +137,7 @@ class _TableReader:
         layout = self._layout(tuple(row))
         if layout.answer and len(layout.answer) == 1 and (self._table.cells or self._reading.options.decimal):
             row = self._with_plain_number(row, layout.answer[0])
-        prompt = read_prompt(value_at(row, layout.prompt))
+        prompt = self._filled_template(row, layout) if layout.parts else read_prompt(value_at(row, layout.prompt))
         solution = None
         if layout.chat and not isinstance(prompt, str) and prompt[-1]["role"] == "assistant":
             prompt, solution = prompt[:-1], prompt[-1]["content"]
@@ -139,6 +150,22 @@ class _TableReader:
             reference = None
         columns = {name: json_value(row[key]) for name, key in layout.others.items()}
         return self._id(row, layout.id) if layout.id else "", prompt, reference, columns
+
+    def _filled_template(self, row: Mapping[str, Any], layout: Layout) -> str:
+        texts = parse_template(self._reading.options.template).texts
+        values = {name: part_text(row[name], name) for name in layout.parts}
+        empty = [name for name, value in values.items() if not value.strip()]
+        if len(empty) == len(values):
+            raise BadRow(f"the prompt is empty, with nothing in {listed(empty)}", "Fill it in")
+        if sum(len(values[name]) for name in layout.parts) > MAX_ROW:
+            raise BadRow(TOO_LONG)
+        for name, value in values.items():
+            if name in empty:
+                self._note(f"{quoted(name)} is empty, and adds nothing to the prompt")
+            elif marks_no_value(value):
+                self._note(f"{quoted(name)} looks like the mark of a missing value, and goes into the prompt as it is")
+        prompt = texts[0] + "".join(values[name] + text for name, text in zip(layout.parts, texts[1:], strict=True))
+        return clean_text(prompt.strip() if empty else prompt)
 
     def _with_plain_number(self, row: Mapping[str, Any], column: str) -> Mapping[str, Any]:
         if not isinstance(cell := row[column], str) or len(cell) > MAX_NUMBER:

@@ -2,9 +2,10 @@
 
 from typing import Literal
 
-from pydantic import field_validator
+from pydantic import ValidationInfo, field_validator
 
-from solorl.settings import Settings
+from solorl.settings import Settings, intact_text
+from solorl.tasks.files.template import MAX_TEMPLATE, parse_template
 
 
 class FileOptions(Settings):
@@ -12,6 +13,8 @@ class FileOptions(Settings):
 
     prompt_column: str | None = None
     """The column of questions or chat messages, if it has no usual name; dots reach into nested objects."""
+    template: str | None = None
+    """A prompt from several columns, each named in braces: `{Body} {Question}`."""
     answer_column: str | None = None
     """The column of answers or worked solutions, if it has no usual name; dots reach into nested objects."""
     id_column: str | None = None
@@ -26,6 +29,19 @@ class FileOptions(Settings):
     """The decimal mark of numeric answers in a table, where the file leaves it open, as 1,200 can."""
     sheet: str | None = None
     """The worksheet to read, where several in a workbook hold problems."""
+
+    @field_validator("template")
+    @classmethod
+    def _names_columns(cls, template: str | None, info: ValidationInfo) -> str | None:
+        if template is None:
+            return None
+        if info.data.get("prompt_column"):
+            raise ValueError("task.prompt_column is set too, and each gives the prompt. Remove one")
+        if len(template) > MAX_TEMPLATE:
+            raise ValueError(f"it has {len(template):,} characters. Shorten it to at most {MAX_TEMPLATE:,}")
+        intact_text(template)
+        parse_template(template)
+        return template
 
     @field_validator("encoding")
     @classmethod

@@ -115,6 +115,21 @@ def read_prompt(value: Any) -> str | tuple[Message, ...]:
     return text
 
 
+def part_text(value: Any, column: str) -> str:
+    """A value as it stands in a prompt from `task.template`. A missing one is empty, and a list or object is JSON."""
+    if (plain := json_value(value)) is None:
+        return ""
+    if isinstance(value, float | np.floating | Decimal):
+        return number_text(value.text if isinstance(value, JsonFloat) else str(value))
+    if isinstance(plain, list) and any(isinstance(item, dict) and {"role", "content"} <= item.keys() for item in plain):
+        raise BadRow(f"the column {quoted(column)} holds chat messages", "Read it with task.prompt_column")
+    return plain if isinstance(plain, str) else json.dumps(plain, ensure_ascii=False)
+
+
+def marks_no_value(text: str) -> bool:
+    return len(text) < 20 and _NO_VALUE.fullmatch(text) is not None
+
+
 def _read_message(message: Any) -> Message:
     fields = {key.casefold(): value for key, value in message.items()} if isinstance(message, dict) else {}
     role, content = fields.get("role", fields.get("from")), fields.get("content", fields.get("value"))
@@ -135,7 +150,7 @@ def answer_text(value: Any) -> str:
     text = (clean_text(value) if isinstance(value, str) else _spelled(value)).strip()
     if not text:
         raise BadRow("the answer is empty", "Fill it in")
-    if len(text) < 20 and _NO_VALUE.fullmatch(text):
+    if marks_no_value(text):
         raise BadRow(f"the answer {quoted(text)} marks a missing value", "Fill it in")
     return str(text)
 
