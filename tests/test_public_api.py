@@ -37,10 +37,10 @@ MEMBERS = {
 }
 EXIT_STATUS = {"SolorlError": 1, "RunError": 1, "InputError": 2, "Stopped": 75}
 OPTIONS = {
-    "train": "--out --model --data --json",
-    "compare": "--out --json",
-    "check": "--json",
-    "eval": "--out --weights --json",
+    "train": "--out --model --data --json --quiet",
+    "compare": "--out --json --quiet",
+    "check": "--json --quiet",
+    "eval": "--out --weights --json --quiet",
     "verdict": "--control --treatment --json --margin --alpha --method --comparisons --bounds",
     "data": "--json --show --prompt-column --answer-column --id-column --skip-invalid --no-answers",
     "report": "",

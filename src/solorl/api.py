@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from solorl import codehash
+from solorl import codehash, progress
 from solorl.algorithms.baselines import Baseline
 from solorl.experiments.compare import run_experiment
 from solorl.experiments.plan import arm_setups
@@ -57,7 +57,9 @@ def train(
     require_installed(loaded.trackers)
     with _reporting(loaded, folder, quiet) as context:
         folders.inspect(folder, "run")
-        return RunResult(folder, train_run(_noted(Setup(loaded)), folder, context))
+        with progress.phase("reading the task and the model's files"):
+            setup = _noted(Setup(loaded))
+        return RunResult(folder, train_run(setup, folder, context))
 
 
 def compare(
@@ -109,7 +111,8 @@ def check(
     loaded = _load(recipe, overrides, rewards, task, baseline)
     require_installed(_trackers_of_arms(loaded) if loaded.arms else loaded.trackers)
     with _context(loaded, None, quiet) as context, tempfile.TemporaryDirectory(prefix="solorl-check-") as scratch:
-        setups = arm_setups(loaded, loaded.experiment.seeds or [loaded.seed]) or {"run": [Setup(loaded)]}
+        with progress.phase("reading the task and the model's files"):
+            setups = arm_setups(loaded, loaded.experiment.seeds or [loaded.seed]) or {"run": [Setup(loaded)]}
         _noted(next(iter(setups.values()))[0])
         with loaded.backend.held():
             return CheckResult(**preflight(setups, Starts(Path(scratch), context.stop), context.stop, short=False))

@@ -126,6 +126,12 @@ def test_bad_input_exits_with_2_names_the_cause_and_leaves_nothing(tmp_path, mon
     assert not list(tmp_path.iterdir())
 
 
+def test_quiet_leaves_the_result_and_the_warnings(recipe, tmp_path):
+    result = solorl("train", recipe, "--out", tmp_path / "run", "--quiet", "--json")
+    assert "accuracy" in json.loads(result.stdout)
+    assert {line.split()[0] for line in result.stderr.splitlines()} == {"Warning:"}
+
+
 @pytest.mark.parametrize("name", ["--help", "data", "verdict", "report"])
 def test_quick_commands_load_no_slow_library(from_a_file, name):
     data, run = from_a_file[3], from_a_file[-1]
@@ -156,11 +162,12 @@ def on_a_terminal(script, **environment):
 
 def test_no_color_takes_the_colour_out_of_the_progress_bar():
     script = """
-from pathlib import Path
+from solorl import progress
 from solorl.reporting.progress import Display
-from solorl.training.events import Event
-with Display(None).showing() as display:
-    display(Event("evaluating", Path("run"), {"done": 1, "items": 2}))
+with Display(None).showing() as display, progress.phase("evaluating"):
+    progress.reached(1, 2, "items")
+    display.bars.add_task("run", total=2, completed=1, text="step 1/2")
+    display.bars.refresh()
 """
     colour = re.compile(r"\x1b\[[\d;]*[349]\d(;[\d;]*)?m")
     coloured, plain = on_a_terminal(script), on_a_terminal(script, NO_COLOR="1")

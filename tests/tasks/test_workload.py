@@ -172,4 +172,4 @@ def test_truncation_warns_only_where_a_reply_needs_its_ending(tiny_model, tmp_pa
     task = {"name": "largest", "train_size": 8, "eval_size": 2, "rewards": rewards}
     result = solorl.train(runs.recipe(tiny_model, steps=1, task=task, sampling__max_tokens=1), tmp_path, quiet=True)
     assert result.metrics[0]["truncated_share"] == 1
-    assert ("every rollout was truncated" in caplog.text) == warns
+    assert ("were cut off" in caplog.text) == warns

@@ -106,7 +106,7 @@ def constant(completions, **_):
 @pytest.mark.parametrize(
     ("reward", "overrides", "warning"),
     [
-        (runs.low_ids, {"loss.mask_truncated": True}, "truncated. Unless replies need no ending, raise sampling.max_"),
+        (runs.low_ids, {"loss.mask_truncated": True}, "out of the update. Unless replies need no ending, raise sampl"),
         (constant, {"baseline": BASELINE_TABLES["group-std"], "group_size": 8}, "check the reward"),
     ],
 )

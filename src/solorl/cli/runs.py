@@ -19,6 +19,7 @@ Overrides = Annotated[
 ]
 Out = Annotated[Path, typer.Option(metavar="DIR", help="A new or empty folder, or one to resume.")]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+Quiet = Annotated[bool, typer.Option("--quiet", help="Show warnings and the result, and no progress.")]
 
 
 def _show(result: Any, data: Any, as_json: bool) -> None:
@@ -34,6 +35,7 @@ def train(
     model: Annotated[str | None, typer.Option(metavar="NAME", help="A hub name or a folder: model.name.")] = None,
     data: Annotated[str | None, typer.Option(metavar="FILE", help="Questions and answers: task.train.")] = None,
     as_json: Json = False,
+    quiet: Quiet = False,
 ) -> None:
     """Train one run, or resume it.
 
@@ -50,29 +52,31 @@ def train(
         raise InputError("Give a RECIPE, such as demo, or both --model and --data.")
     flags = {"model.name": model, "task.train": data}
     changes = [f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in flags.items() if value] + changes
-    result = solorl.train(recipe or {}, out, changes)
+    result = solorl.train(recipe or {}, out, changes, quiet=quiet)
     _show(result, result.summary, as_json)
 
 
-def compare(recipe: RecipeName, out: Out, overrides: Overrides = None, as_json: Json = False) -> None:
+def compare(
+    recipe: RecipeName, out: Out, overrides: Overrides = None, as_json: Json = False, quiet: Quiet = False
+) -> None:
     """Train every arm and seed, and decide between them.
 
     The arms get equal budgets. The same command again resumes an interrupted experiment.
 
     Example: solorl compare demo --out runs/demo experiment.seeds=0,1,2
     """
-    result = solorl.compare(recipe, out, overrides or [])
+    result = solorl.compare(recipe, out, overrides or [], quiet=quiet)
     _show(result, result.verdict, as_json)
 
 
-def check(recipe: RecipeName, overrides: Overrides = None, as_json: Json = False) -> None:
+def check(recipe: RecipeName, overrides: Overrides = None, as_json: Json = False, quiet: Quiet = False) -> None:
     """Find a recipe's faults before spending a run on it.
 
     It checks the backend and the grader, and pilots three steps of each arm. It leaves no files.
 
     Example: solorl check demo baseline.bandwidth=0.5
     """
-    result = solorl.check(recipe, overrides or [])
+    result = solorl.check(recipe, overrides or [], quiet=quiet)
     _show(result, vars(result), as_json)
     if not result.passed:
         raise typer.Exit(1)
@@ -86,10 +90,11 @@ def evaluate(
         str | None, typer.Option(metavar="DIR", help="A finished run, an adapter, a model or a tinker:// path.")
     ] = None,
     as_json: Json = False,
+    quiet: Quiet = False,
 ) -> None:
     """Evaluate a model or an adapter on held-out problems.
 
     Example: solorl eval demo --weights runs/first/final --out runs/first-eval
     """
-    result = solorl.evaluate(recipe, out, overrides or [], weights=weights)
+    result = solorl.evaluate(recipe, out, overrides or [], weights=weights, quiet=quiet)
     _show(result, result.summary, as_json)

@@ -4,10 +4,11 @@ import logging
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager, suppress
+from contextvars import copy_context
 from pathlib import Path
 from typing import Any
 
-from solorl import durable, plugins
+from solorl import durable, plugins, progress
 from solorl.errors import InputError, RunError, Stopped
 from solorl.experiments.evidence import judge, run_folder
 from solorl.experiments.plan import Plan, make_plan, record_plan
@@ -28,7 +29,8 @@ logger = logging.getLogger(__name__)
 def run_experiment(recipe: Recipe, folder: Path, context: Context) -> dict[str, Any]:
     """Start or resume the experiment in `folder`, and return its verdict."""
     stored = folders.inspect(folder, "experiment")
-    plan = make_plan(recipe)
+    with progress.phase("reading the task and the model's files"):
+        plan = make_plan(recipe)
     for note in dict.fromkeys(note for runs in plan.setups.values() for note in runs[0].workload.notes):
         logger.warning(note)
     # Seed by seed, so that an experiment that is stopped early has tried every arm.
@@ -50,7 +52,8 @@ def run_experiment(recipe: Recipe, folder: Path, context: Context) -> dict[str, 
                 _check_once(folder, plan, starts, context)
             backends = [setups[0].recipe.backend for setups in plan.setups.values()]
             _train_all(runs, starts, context, min(backend.side_by_side(len(runs)) for backend in backends))
-            verdict = judge(folder)
+            with progress.phase("comparing the arms"):
+                verdict = judge(folder)
             durable.write_json(folder / "verdict.json", verdict)
     return verdict
 
@@ -129,7 +132,7 @@ def _train_all(runs: dict[Path, Setup], starts: Starts, context: Context, at_onc
     else:
         pool = ThreadPoolExecutor(at_once)
         try:
-            attempts = [pool.submit(attempt, path) for path in runs]
+            attempts = [pool.submit(copy_context().run, attempt, path) for path in runs]
             wait(attempts)
         finally:
             pool.shutdown(wait=False, cancel_futures=True)  # a second Ctrl-C waits for no thread

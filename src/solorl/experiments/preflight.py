@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from solorl import progress
 from solorl.errors import RunError
 from solorl.experiments import pilot
 from solorl.experiments.checks import Check, at_most
@@ -43,7 +44,10 @@ def preflight(setups: Mapping[str, Sequence[Setup]], starts: Starts, stop: Stop,
     saving_checked: list[Any] = []
     for arm, (setup, *others) in setups.items():
         recipe, start = setup.recipe, starts.of(setup)
-        with tempfile.TemporaryDirectory(prefix="solorl-preflight-") as scratch:
+        with (
+            progress.phase(f"preflight of {arm}", counted=False),
+            tempfile.TemporaryDirectory(prefix="solorl-preflight-") as scratch,
+        ):
             journal = Journal(Path(scratch))
             session = RunSession(recipe.backend, setup.blueprint, stop, journal, start, lambda restore: None)
             with closing(session):

@@ -2,18 +2,26 @@
 
 import logging
 import sys
-from collections.abc import Iterator, Mapping
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from rich.console import Console
+from rich.console import Console, RenderableType
 from rich.progress import BarColumn, Progress, TaskID, TextColumn
+from rich.table import Column
+from rich.text import Text
 
+from solorl import progress
 from solorl.reporting.formats import duration, printable, score
 from solorl.training.budgets import SPENT
 from solorl.training.events import Event
+
+SILENT_SECONDS = 20.0
+"""The longest that a log goes without a line."""
 
 
 @dataclass
@@ -26,20 +34,36 @@ class _Pace:
     steps: int | None
 
 
+class _Bars(Progress):
+    """A bar for each run, above lines that are asked for anew at every refresh."""
+
+    def __init__(self, console: Console, lines: Callable[[], list[str]]) -> None:
+        self._lines = lines
+        name = TextColumn("{task.description}", markup=False)
+        text = TextColumn("{task.fields[text]}", table_column=Column(no_wrap=False))
+        super().__init__(
+            name, BarColumn(20), text, console=console, transient=True, refresh_per_second=2, redirect_stdout=False
+        )
+
+    def get_renderables(self) -> Iterable[RenderableType]:
+        yield from super().get_renderables()
+        yield from (Text(printable(line)) for line in self._lines())
+
+
 class Display(logging.Handler):
-    """Shows a command's events and log messages. Runs are named by their place under `root`."""
+    """Shows a command's events, phases and log messages. Runs are named by their place under `root`."""
 
     def __init__(self, root: Path | None, quiet: bool = False) -> None:
         super().__init__(logging.WARNING if quiet else logging.INFO)
         self.root, self.quiet = root, quiet
         self.console = Console(file=sys.stderr, markup=False, highlight=False, emoji=False, force_jupyter=False)
-        columns = TextColumn("{task.description}", markup=False), BarColumn(20), TextColumn("{task.fields[text]}")
-        self.bars = Progress(
-            *columns, console=self.console, transient=True, refresh_per_second=2, redirect_stdout=False
-        )
+        self._phase: progress.Phase | None = None
+        self.bars = _Bars(self.console, self.activities)
         self.live = sys.stderr.isatty() and not self.console.is_dumb_terminal and not quiet
         self._paces: dict[Path, _Pace] = {}
+        self._starts: dict[Path, Mapping[str, Any]] = {}
         self._tasks: dict[Path, TaskID] = {}
+        self._said = time.monotonic()
 
     @contextmanager
     def showing(self) -> Iterator["Display"]:
@@ -48,34 +72,60 @@ class Display(logging.Handler):
         logger.setLevel(level or logging.INFO)
         logger.addHandler(self)
         try:
-            if self.live:
-                self.bars.start()
-            yield self
+            with progress.phase(run=self.root) as self._phase, self.bars if self.live else self._breaking_silence():
+                yield self
         finally:
-            if self.live:
-                self.bars.stop()
             logger.removeHandler(self)
             logger.setLevel(level)
+
+    @contextmanager
+    def _breaking_silence(self) -> Iterator[None]:
+        """From a thread of its own, since the work may be inside one long call, or waiting for another machine."""
+        over = threading.Event()
+
+        def keep_talking() -> None:
+            while not self.quiet and not over.wait(self._said + SILENT_SECONDS - time.monotonic()):
+                if time.monotonic() >= self._said + SILENT_SECONDS:
+                    self._say("\n".join(self.activities()))
+
+        thread = threading.Thread(target=keep_talking, name="solorl-progress", daemon=True)
+        thread.start()
+        try:
+            yield
+        finally:
+            over.set()
+            thread.join(1.0)  # a log that nobody reads may hold it in a write
+
+    def activities(self) -> list[str]:
+        """A line for each thing that the command is doing now."""
+        return [
+            (f"{self._run_name(activity.run)}: " if activity.run else "") + _activity_text(activity)
+            for activity in (self._phase.activities() if self._phase else ())
+        ]
+
+    def _run_name(self, folder: Path) -> str:
+        return folder.relative_to(self.root).as_posix() if self.root and self.root in folder.parents else folder.name
 
     def emit(self, record: logging.LogRecord) -> None:
         self._say(("Warning: " if record.levelno == logging.WARNING else "") + record.getMessage())
 
     def _say(self, text: str) -> None:
+        self._said = time.monotonic()
         try:
             if self.live:
                 self.console.print(printable(text), soft_wrap=True)
             else:
-                print(printable(text), file=sys.stderr, flush=True)
+                # In one write, so that lines from two threads do not run together.
+                print(printable(text) + "\n", end="", file=sys.stderr, flush=True)
         except OSError:
             self.quiet = True  # a closed terminal or a full log is no reason to stop training
 
     def __call__(self, event: Event) -> None:
         if self.quiet:
             return
-        folder, data = event.folder, event.data
-        name = folder.relative_to(self.root).as_posix() if self.root and self.root in folder.parents else folder.name
+        folder, data, name = event.folder, event.data, self._run_name(event.folder)
         if event.kind == "start":
-            self._paces[folder] = _pace(data)
+            self._paces[folder], self._starts[folder] = _pace(data), data
             backend = data["backend"]
             resumed = f", resuming after step {data['step']}" if data["step"] else ""
             where = f" on {backend['device']}" if backend.get("device") else ""
@@ -87,14 +137,8 @@ class Display(logging.Handler):
             self._say(f"{name}: {data['recipe']['model']['name']}{where}, path: {path}{resumed}")
         elif event.kind == "step":
             pace = self._paces[folder]
-            text = _step_text(pace, data)
+            text = _step_text(pace, data, self._starts[folder])
             self._bar(folder, name, pace.spent / pace.total, text) if self.live else self._say(f"{name}: {text}")
-        elif event.kind == "evaluating":
-            text = f"evaluating, {data['done']:,} of {data['items']:,} items"
-            if self.live:
-                self._bar(folder, name, data["done"] / data["items"], text)
-            elif data["done"]:
-                self._say(f"{name}: {text}")
         elif event.kind == "evaluated":
             self._say(f"{name}: accuracy {score(data['accuracy'])} at step {data['step']}, on {data['items']:,} items")
         elif folder in self._tasks:
@@ -116,10 +160,24 @@ def _pace(start: Mapping[str, Any]) -> _Pace:
     return _Pace(key, amount, start[key], start["seconds"], steps)
 
 
-def _step_text(pace: _Pace, row: Mapping[str, Any]) -> str:
+def _activity_text(activity: progress.Activity) -> str:
+    parts = [", ".join(activity.names) or "working"]
+    if count := activity.reached:
+        parts.append(f"{count.done:,} of {count.total:,} {count.unit}")
+        if count.tokens:
+            parts.append(f"{count.tokens:,} tokens")
+    return "  ".join([*parts, f"{duration(activity.seconds)} so far"])
+
+
+def _step_text(pace: _Pace, row: Mapping[str, Any], start: Mapping[str, Any]) -> str:
     pace.spent += row[pace.key] if pace.key else 1
     pace.seconds += row["seconds"]
     step = f"step {row['step']}" + (f"/{pace.steps}" if pace.steps else "")
     reward = "none" if row["reward_mean"] is None else f"{row['reward_mean']:.3f}"
     left = duration(max(0, pace.total - pace.spent) * pace.seconds / pace.spent)
-    return f"{step}  reward {reward}  {row['sampled_tokens'] / max(row['seconds'], 1e-9):,.0f} tokens/s  {left} left"
+    parts = [step, f"reward {reward}"]
+    if start["judged"] and row["correct_mean"] is not None:
+        parts.append(f"accuracy {score(row['correct_mean'])}")
+    if start["needs_ending"]:
+        parts.append(f"cut off {row['truncated_share']:.0%}")
+    return "  ".join([*parts, f"{row['sampled_tokens'] / max(row['seconds'], 1e-9):,.0f} tokens/s", f"{left} left"])

@@ -8,11 +8,11 @@ from typing import Any, Literal
 
 @dataclass(frozen=True)
 class Event:
-    """`start` carries the recipe, the path taken and the steps done; `step` a row of metrics; `evaluating` the items
-    done and in all; `evaluated` the step and its accuracy; `end` the status.
+    """`start` carries the recipe, the path taken, the steps done, and whether accuracy and truncation mean anything;
+    `step` a row of metrics; `evaluated` the step and its accuracy; `end` the status.
     """
 
-    kind: Literal["start", "step", "evaluating", "evaluated", "end"]
+    kind: Literal["start", "step", "evaluated", "end"]
     folder: Path
     data: Mapping[str, Any]
 

@@ -3,10 +3,12 @@
 import copy
 import math
 import time
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
+from solorl import progress
 from solorl.algorithms.datums import compute_advantages, datum_of, graded, make_datums
 from solorl.algorithms.schedules import rate_factor
 from solorl.training.journal import Batch, Journal
@@ -17,33 +19,44 @@ from solorl.training.setup import Setup
 
 
 class Loop:
-    def __init__(self, setup: Setup, journal: Journal, session: RunSession) -> None:
-        self.setup, self.journal, self.session = setup, journal, session
+    def __init__(
+        self,
+        setup: Setup,
+        journal: Journal,
+        session: RunSession,
+        on_batch: Callable[[Batch], None] = lambda batch: None,
+    ) -> None:
+        """`on_batch` sees each step that this loop commits."""
+        self.setup, self.journal, self.session, self.on_batch = setup, journal, session, on_batch
         self.baseline, self.curriculum = setup.new_baseline(), setup.new_curriculum()
         self._catch_up()
 
     def step(self, number: int) -> dict[str, Any]:
         """Train one step, and return its commit record."""
         processor = time.process_time()
-        batch = self.journal.prepared(number) or self.prepare(number)
-        started = time.monotonic()
-        results = self.session.update(batch)
+        with progress.phase(f"step {number}"):
+            batch = self.journal.prepared(number) or self.prepare(number)
+            started = time.monotonic()
+            results = self.session.update(batch)
         record = commit_record(batch, results, time.monotonic() - started)
         record["metrics"]["cpu_seconds"] = time.process_time() - processor
         self.journal.commit(number, record)
         self._observe(batch)
+        self.on_batch(batch)
         return record
 
     def prepare(self, number: int) -> Batch:
         recipe, started = self.setup.recipe, time.monotonic()
         sampler = StepSampler(self.setup, self.session, self.journal, number)
         prompts = recipe.rollouts // recipe.group_size
-        rollouts = recipe.curriculum.collect(self.curriculum, prompts, recipe.group_size, sampler.roll)
+        with progress.phase("sampling and grading"):
+            rollouts = recipe.curriculum.collect(self.curriculum, prompts, recipe.group_size, sampler.roll)
         advantages, diagnostics = compute_advantages(self.baseline, rollouts)
         initial, temperature = None, recipe.sampling.temperature
         if recipe.loss.kl_penalty:
             bare = [datum_of(rollout, ()) for rollout in rollouts]
-            initial = self.session.call(lambda learner: learner.logprobs(bare, temperature, initial=True))
+            with progress.phase("scoring for the KL penalty"):
+                initial = self.session.call(lambda learner: learner.logprobs(bare, temperature, initial=True))
         datums = make_datums(rollouts, advantages, recipe.loss, initial)
 
         spent, groups = [rollout for call in sampler.calls for rollout in call], {r.group for r in rollouts}

@@ -1,7 +1,7 @@
-"""A step's row of metrics, the warnings that it calls for, and a run's totals."""
+"""A step's row of metrics, and a run's totals."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -72,18 +72,6 @@ def commit_record(batch: Batch, results: Sequence[UpdateResult], seconds: float)
     }
     problems = sorted({rollout.problem_id for rollout in (*batch.rollouts, *batch.discarded)})
     return {"updates": updates, "metrics": metrics, "problem_ids": problems, "lost_rollouts": batch.lost_rollouts}
-
-
-def warnings_for(row: dict[str, Any], needs_ending: bool = True) -> Iterator[str]:
-    if needs_ending and row["truncated_share"] == 1:
-        yield "every rollout was truncated. Unless replies need no ending, raise sampling.max_tokens."
-    if not row["updated_rollouts"]:
-        yield (
-            "every advantage is zero, so nothing was learned. The rewards do not vary: use problems that the model "
-            "solves sometimes, check the reward, or raise sampling.max_tokens or sampling.temperature."
-        )
-    if row["ungraded"]:
-        yield "some rollouts got no reward (None). They are counted as `ungraded`, and are not trained on."
 
 
 @dataclass

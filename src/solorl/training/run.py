@@ -2,19 +2,21 @@
 
 import logging
 import threading
+from collections.abc import Iterable
 from contextlib import nullcontext
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from solorl import durable, plugins
+from solorl import durable, plugins, progress
 from solorl.errors import InputError, RunError, Stopped
 from solorl.training import folder as folders
+from solorl.training.diagnosis import Conditions, Diagnosis, Finding, judge_evaluation
 from solorl.training.evaluation import Rows, accuracy
 from solorl.training.events import Event, Watcher
 from solorl.training.loop import Loop
 from solorl.training.manifest import new_manifest
-from solorl.training.metrics import warnings_for
 from solorl.training.rewinding import accept_mending, reopen
 from solorl.training.session import RunSession, closing
 from solorl.training.setup import Setup
@@ -36,19 +38,24 @@ class Context:
     """Evaluations of untrained models by evaluator and checkpoint, which an experiment needs only once."""
     evaluating_untrained: threading.Lock = field(default_factory=threading.Lock)
     """Runs that go side by side wait for the first one's evaluation."""
-    warned: set[tuple[Path, str]] = field(default_factory=set)
-    """The warnings given so far, by the folder above the run's: an arm's seeds need only one."""
+    warned: set[tuple[Path | str, str]] = field(default_factory=set)
+    """The kinds of warning given so far, by the folder above the run's: an arm's seeds need only one."""
 
 
 def train_run(setup: Setup, folder: Path, context: Context, start: Path | None = None) -> dict[str, Any]:
     """Start or resume the run in `folder`, and return its summary. `start` holds saved weights to begin from."""
-    stored = folders.inspect(folder, "run")
-    # Without the lock, so that a finished run is left as it is, and can be read-only.
-    if stored and (folder / "summary.json").exists() and (summary := Standing(setup, folder, stored).summary()):
-        logger.info("%s is complete.", folder)
-        return summary
-    with plugins.pinned(), folders.claim(folder, "run") as stored:
-        return Run(Standing(setup, folder, stored), context, start).complete()
+    with progress.phase(run=folder):
+        stored = folders.inspect(folder, "run")
+        # Without the lock, so that a finished run is left as it is, and can be read-only.
+        if stored and (folder / "summary.json").exists() and (summary := Standing(setup, folder, stored).summary()):
+            logger.info("%s is complete.", folder)
+            return summary
+        with plugins.pinned(), folders.claim(folder, "run") as stored:
+            return Run(Standing(setup, folder, stored), context, start).complete()
+
+
+def evaluated_so_far(done: int, items: int, samples: int = 1) -> None:
+    progress.reached(done * samples, items * samples, "items" if samples == 1 else "rollouts")
 
 
 class Run:
@@ -59,6 +66,7 @@ class Run:
         self.session = RunSession(
             self.recipe.backend, self.setup.blueprint, context.stop, self.journal, start, self._restored
         )
+        self.conditions = Conditions.of(self.setup)
         self._nonfinite_steps = 0
 
     def complete(self) -> dict[str, Any]:
@@ -81,7 +89,13 @@ class Run:
         durable.write_if_changed(self.folder / "metrics.jsonl", bytes(standing.metrics))
         standing.metrics.clear()
         state = {"step": self.journal.committed, **standing.totals.to_json()}
-        self._tell("start", recipe=self.recipe.to_json(), backend=backend, **state)
+        workload = self.setup.workload
+        meanings = {
+            # Without a term that judges, accuracy is only the reward again.
+            "judged": bool(workload.rewards.needs_reference or workload.settings.eval_reward or workload.task),
+            "needs_ending": self.conditions.needs_ending or self.conditions.masks_truncated,
+        }
+        self._tell("start", recipe=self.recipe.to_json(), backend=backend, **state, **meanings)
 
     def _open_backend(self) -> dict[str, Any]:
         """Bad input leaves no folder behind. Any other failure gets a manifest for its record to stand beside."""
@@ -94,14 +108,19 @@ class Run:
             raise
 
     def _train(self) -> None:
-        loop = Loop(self.setup, self.journal, self.session)
         self._keep_up()
+        diagnosis = Diagnosis(self.conditions, [row["value"] for row in self.standing.untrained_rows() or ()])
+        loop = Loop(self.setup, self.journal, self.session, diagnosis.observe)
+        if not self.standing.spent():
+            diagnosis.recall(map(self.journal.batch, range(self.journal.committed, 0, -1)))
+            self._warn(diagnosis.findings())
         while not self.standing.spent():
             self._stop_if_asked()
             record = loop.step(self.journal.committed + 1)
             self.standing.totals.add(record)
             durable.append_rows(self.folder / "metrics.jsonl", [record["metrics"]])
             self._report(record["metrics"])
+            self._warn(diagnosis.findings(ended=self.standing.spent()))
             self._keep_up()
 
     def _stop_if_asked(self) -> None:
@@ -123,21 +142,24 @@ class Run:
     def _evaluate(self) -> Rows:
         step, key = self.journal.committed, (self.evaluator.id, self.standing.checkpoint_id())
         path = evaluation_path(self.folder, step)
-        with self.context.evaluating_untrained if step == 0 else nullcontext():
+        with progress.phase("evaluating"), self.context.evaluating_untrained if step == 0 else nullcontext():
             if key in self.context.untrained and not path.exists():
                 durable.write_bytes(path, durable.encode_rows(self.context.untrained[key]))
             rows = self.evaluator.run(self.session, path, key[1], self._evaluating)
             if step == 0:
                 self.context.untrained[key] = rows
         self._tell("evaluated", step=step, accuracy=accuracy(rows), items=len(rows))
+        self._warn(judge_evaluation(rows, self.conditions), shared_by="/".join(key))
         return rows
 
     def _finish(self) -> dict[str, Any]:
         step, rows, sampled = self.journal.committed, self._evaluate(), []
         if self.recipe.evaluation.samples:
             path = sampled_path(self.folder, step)
-            sampled = self.evaluator.run_sampled(self.session, path, self.standing.checkpoint_id(), self._evaluating)
-        with durable.write_folder(self.folder / "final") as final:
+            evaluating = partial(self._evaluating, samples=self.recipe.evaluation.samples)
+            with progress.phase("sampling for pass@k"):
+                sampled = self.evaluator.run_sampled(self.session, path, self.standing.checkpoint_id(), evaluating)
+        with progress.phase("saving the weights"), durable.write_folder(self.folder / "final") as final:
             self.session.call(lambda learner: learner.export(final))
             self.setup.workload.chat.tokenizer.save_pretrained(final)
         durable.write_if_changed(self.folder / "eval.jsonl", durable.encode_rows(rows))
@@ -155,10 +177,6 @@ class Run:
 
     def _report(self, row: dict[str, Any]) -> None:
         self._tell("step", **row)
-        for warning in warnings_for(row, self.setup.workload.needs_ending or self.recipe.loss.mask_truncated):
-            if (key := (self.folder.parent, warning)) not in self.context.warned:
-                self.context.warned.add(key)
-                logger.warning("Step %d: %s", row["step"], warning)
         self._nonfinite_steps = self._nonfinite_steps + 1 if row["nonfinite_updates"] else 0
         advice = "The last good weights are kept. Check the reward's scale, or lower optimizer.lr."
         if self._nonfinite_steps >= _MOST_NONFINITE_STEPS:
@@ -167,6 +185,14 @@ class Run:
             logger.warning(
                 "Step %d: the loss or gradient is not finite, so there is no update. %s", row["step"], advice
             )
+
+    def _warn(self, findings: Iterable[Finding], shared_by: str | None = None) -> None:
+        """`shared_by` names evidence that other arms may have too, and that needs one warning for them all."""
+        for kind, message in findings:
+            keys = {(self.folder.parent, kind), (shared_by or self.folder.parent, kind)}
+            if self.context.warned.isdisjoint(keys):
+                logger.warning("%s, step %d: %s", self.folder, self.journal.committed, message)
+            self.context.warned.update(keys)
 
     def _restored(self, restore: dict[str, Any]) -> None:
         if self.manifest.data:
@@ -177,10 +203,10 @@ class Run:
         row = self.journal.commitment(step)["metrics"] if step else {}
         return {"steps_done": step, "last_step": {key: row[key] for key in row if key.endswith("seconds")}}
 
-    def _evaluating(self, done: int, items: int) -> None:
+    def _evaluating(self, done: int, items: int, samples: int = 1) -> None:
         if self.journal.committed:
             self._stop_if_asked()
-        self._tell("evaluating", done=done, items=items)
+        evaluated_so_far(done, items, samples)
 
     def _tell(self, kind: Any, /, **data: Any) -> None:
         self.context.watch(Event(kind, self.folder, data))

@@ -6,13 +6,14 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextvars import copy_context
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
 from tenacity import RetryCallState, Retrying, retry_if_exception_type, stop_after_attempt
 
-from solorl import durable
+from solorl import durable, progress
 from solorl.backends.protocol import Learner, Status, UpdateResult
 from solorl.backends.settings import BackendSettings, Blueprint
 from solorl.errors import BackendBusy, BackendError, ModelLost, RunError, Stopped
@@ -56,7 +57,8 @@ class Session:
         while True:
             try:
                 if self._learner is None:
-                    self._learner = self._patiently(lambda: self.backend.open(self.blueprint))
+                    with progress.phase("loading the model", counted=False):
+                        self._learner = self._patiently(lambda: self.backend.open(self.blueprint))
                     self._restore(self._learner)
                 return work(self._learner)
             except ModelLost as error:
@@ -110,7 +112,7 @@ class Session:
                 future.set_exception(error)
 
         # A daemon, unlike a pool's thread, does not keep the process alive behind a call that hangs.
-        threading.Thread(target=run, daemon=True).start()
+        threading.Thread(target=copy_context().run, args=(run,), daemon=True).start()
         if not wait([future], seconds).done:
             raise ModelLost(f"no answer within {seconds:g} s. The limit is backend.deadline_seconds.")
         return future.result()
@@ -161,7 +163,8 @@ class RunSession(Session):
         self._saved: int | None = None
 
     def update(self, batch: Batch) -> list[UpdateResult]:
-        results = self._recovering(lambda learner: self._apply(learner, batch))
+        with progress.phase("updating"):
+            results = self._recovering(lambda learner: self._apply(learner, batch))
         self.advanced()
         return results
 
@@ -175,7 +178,8 @@ class RunSession(Session):
                 self.checkpoints.save(self.journal.committed, lambda path: self._patiently(lambda: learner.save(path)))
                 self._saved = self.journal.committed
 
-        self._recovering(save)
+        with progress.phase("saving a checkpoint"):
+            self._recovering(save)
 
     def _apply(self, learner: Learner, batch: Batch) -> list[UpdateResult]:
         return [self._patiently(partial(learner.update, update)) for update in batch.as_updates()]
@@ -185,7 +189,8 @@ class RunSession(Session):
         self._saved = next(self.checkpoints.sound(), None)
         source = self.start if self._saved is None else self.checkpoints.path(self._saved)
         if source and (source != self.start or is_sound(source)):
-            self._patiently(lambda: learner.load(source))
+            with progress.phase("loading a checkpoint"):
+                self._patiently(lambda: learner.load(source))
         elif committed and not self.backend.seeded:
             raise durable.Damaged(f"{self.checkpoints.folder} holds no sound checkpoint. Restore one from a copy.")
         replayed = range((self._saved or 0) + 1, committed + 1)
@@ -204,7 +209,8 @@ class RunSession(Session):
         for update, record in zip(batch.as_updates(), self.journal.commitment(step)["updates"], strict=True):
             if not record["finite"]:
                 continue  # it never reached the weights, whatever it would give now
-            result = self._patiently(partial(learner.update, update))
+            with progress.phase(f"replaying step {step} of {self.journal.committed}"):
+                result = self._patiently(partial(learner.update, update))
             gaps.append(abs(result.loss - record["loss"]) / max(size, abs(record["loss"])))
             if not result.finite or gaps[-1] > _WRONG_WEIGHTS_GAP:
                 raise RunError(

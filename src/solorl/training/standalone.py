@@ -1,27 +1,32 @@
 """Evaluating a model or an adapter outside a run."""
 
+import logging
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from solorl import durable
+from solorl import durable, progress
 from solorl.errors import InputError
 from solorl.models import pretrained
 from solorl.records import fingerprint
 from solorl.training import folder as folders
+from solorl.training.diagnosis import Conditions, judge_evaluation
 from solorl.training.evaluation import Evaluator
-from solorl.training.events import Event
 from solorl.training.manifest import new_manifest, refuse_changes
 from solorl.training.recipe import Recipe
-from solorl.training.run import Context
+from solorl.training.run import Context, evaluated_so_far
 from solorl.training.session import Session, closing
 from solorl.training.setup import Setup, changes
+
+logger = logging.getLogger(__name__)
 
 
 def evaluate_weights(recipe: Recipe, folder: Path, weights: str | None, context: Context) -> dict[str, Any]:
     """Write `eval.jsonl` and `summary.json` for the recipe's model, or for `weights` in its place."""
     if weights is not None and "://" not in weights:
         weights = str(_weights_folder(Path(weights).expanduser().resolve()))
-    setup = Setup(recipe, weights=weights)
+    with progress.phase("reading the task and the model's files"):
+        setup = Setup(recipe, weights=weights)
     evaluator, checkpoint_id = Evaluator(setup), setup.start_id
     if weights:
         checkpoint_id = fingerprint(
@@ -35,9 +40,6 @@ def evaluate_weights(recipe: Recipe, folder: Path, weights: str | None, context:
     if recipe.evaluation.samples:
         identity |= {"sampling.temperature": recipe.sampling.temperature, "seed": recipe.seed}
 
-    def on_progress(done: int, items: int) -> None:
-        context.watch(Event("evaluating", folder, {"done": done, "items": items}))
-
     session, greedy = Session(recipe.backend, setup.blueprint, context.stop), folder / "eval.jsonl"
     with folders.claim(folder, "evaluation") as stored, closing(session):
         if stored and greedy.exists():
@@ -48,9 +50,14 @@ def evaluate_weights(recipe: Recipe, folder: Path, weights: str | None, context:
             manifest |= {"identity": fingerprint(identity), "identity_parts": identity, "weights": weights}
             durable.write_json(folder / "manifest.json", manifest)
         with folders.recording_failure(folder, dict):
-            rows, sampled = evaluator.run(session, greedy, checkpoint_id, on_progress), []
+            with progress.phase("evaluating"):
+                rows, sampled = evaluator.run(session, greedy, checkpoint_id, evaluated_so_far), []
+            for finding in judge_evaluation(rows, Conditions.of(setup)):
+                logger.warning("%s", finding.message)
             if recipe.evaluation.samples:
-                sampled = evaluator.run_sampled(session, folder / "eval-sampled.jsonl", checkpoint_id, on_progress)
+                on_progress = partial(evaluated_so_far, samples=recipe.evaluation.samples)
+                with progress.phase("sampling for pass@k"):
+                    sampled = evaluator.run_sampled(session, folder / "eval-sampled.jsonl", checkpoint_id, on_progress)
             summary = evaluator.summarize(rows, sampled)
             durable.write_json(folder / "summary.json", summary)
     return summary

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from solorl import progress
 from solorl.backends.local.head import Head
 from solorl.backends.local.kernels import Kernels
 from solorl.backends.local.projections import Projection
@@ -171,6 +172,7 @@ class Engine(ABC):
     ) -> tuple[list[list[float]], float]:
         """Each item's log-probabilities, and the sum of `loss(index, logprobs)`, whose gradient is accumulated."""
         results: list[list[float]] = [[] for _ in items]
+        progress.follow(results, "sequences", done=bool)
         total = 0.0
         with torch.set_grad_enabled(loss is not None):
             for indices, hidden, paths in self.forwards([item.inputs for item in items], tape):

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from solorl import progress
 from solorl.backends.local.bursts import run_burst
 from solorl.backends.local.engine import BurstDecoder, Decoder, Engine
 from solorl.backends.local.tape import Tape
@@ -69,6 +70,7 @@ def generate(
         _Growing(request.prompt_ids, np.random.default_rng(request.seed), forced[index] if forced else None)
         for index, request in enumerate(requests)
     ]
+    progress.follow(rollouts, "rollouts", done=lambda r: r.stop_reason, tokens=lambda r: len(r.tokens))
     groups = [list(group) for _, group in groupby(sorted(rollouts, key=_prompt), _prompt)]
     with engine.decoder([group[0].prompt for group in groups], len(rollouts), decoding.max_tokens, tape) as decoder:
         size = decoder.capacity
