@@ -72,7 +72,7 @@ class Scaled(solorl.Baseline):
         {"baseline": {"type": "group", "mean_scaling": True}, "group_size": 4},
         {"baseline.type": "probe", "model.dtype": "bfloat16"},
     ],
-    ids=["tfidf", "shrinkage", "own", "rloo", "probe"],
+    ids=["tfidf", "shrinkage", "own", "rloo", "mean scaling", "probe"],
 )
 def test_other_sound_settings_raise_no_false_alarm(check, settings):
     assert not failed(check(**settings))
