@@ -55,6 +55,10 @@ class Blueprint:
     seed: int
     weights: str | None = None
     """Exported weights to evaluate in place of the model's own."""
+    longest: int = 0
+    """The tokens of the longest prompt and reply, where that is known."""
+    trains: bool = True
+    """False if it is only evaluated."""
 
 
 class BackendSettings(Settings):

@@ -2,13 +2,13 @@
 
 import functools
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from solorl import process
-from solorl.durable import file_digest
+from solorl.durable import file_digest, read_json
 from solorl.errors import InputError, SolorlError
 from solorl.models.settings import ModelSettings
 from solorl.records import fingerprint
@@ -86,10 +86,29 @@ def load_tokenizer(settings: ModelSettings) -> Any:
     return tokenizer
 
 
-def load_model(settings: ModelSettings, dtype: Any) -> Any:
+@contextmanager
+def _building(settings: ModelSettings) -> Iterator[Any]:
     with _ONE_AT_A_TIME, _loading("model.name", settings.name) as transformers:
-        from solorl.models.bitmamba.checkpoint import read_model
         from solorl.models.bitmamba.modeling_bitmamba import BitMambaForCausalLM
+
+        transformers.AutoModelForCausalLM.register(BitMambaForCausalLM.config_class, BitMambaForCausalLM, exist_ok=True)
+        yield transformers
+
+
+def load_skeleton(settings: ModelSettings) -> Any:
+    """The model's modules, with weights that have a shape and take no memory. Its `config.dtype` is the stored one."""
+    config = load_config(settings)
+    with _building(settings) as transformers:
+        import torch
+
+        with torch.device("meta"):
+            return transformers.AutoModelForCausalLM.from_config(config, trust_remote_code=False)
+
+
+def load_model(settings: ModelSettings, dtype: Any, hold: Callable[[Any], Any] | None = None) -> Any:
+    """`hold` makes of each tensor in safetensors files, as it is stored, what the model is to keep."""
+    with _building(settings) as transformers:
+        from solorl.models.bitmamba.checkpoint import read_model
 
         if _is_checkpoint(settings):
             model = read_model(settings.name, dtype)
@@ -97,16 +116,46 @@ def load_model(settings: ModelSettings, dtype: Any) -> Any:
                 config = _fitted_to_tokenizer(model.config, settings)
                 model.generation_config = transformers.GenerationConfig.from_model_config(config)
             return model
-        transformers.AutoModelForCausalLM.register(BitMambaForCausalLM.config_class, BitMambaForCausalLM, exist_ok=True)
-        model, info = transformers.AutoModelForCausalLM.from_pretrained(
-            settings.name, dtype=dtype, trust_remote_code=False, output_loading_info=True
-        )
+        load, options = transformers.AutoModelForCausalLM.from_pretrained, {"output_loading_info": True}
+        # In their stored type, weights are only fetched and mapped, which takes no memory.
+        model, info = load(settings.name, dtype="auto" if hold else dtype, trust_remote_code=False, **options)
+        if hold and not getattr(model, "is_quantized", False) and (files := _safetensors_files(settings.name)):
+            kind, config, generation = type(model), model.config, model.generation_config
+            del model
+            tensors = {key: tensor for file in files for key, tensor in _read_each(file, hold)}
+            options |= {"config": config, "generation_config": generation, "state_dict": tensors}
+            model, info = kind.from_pretrained(None, dtype=dtype, **options)
+            model.name_or_path = model.config.name_or_path = settings.name
+        elif hold:
+            del model
+            model, info = load(settings.name, dtype=dtype, trust_remote_code=False, **options)
     if missing := sorted(info["missing_keys"]):
         raise InputError(
             f"model.name: {settings.name} lacks {len(missing)} of a causal language model's weights, "
             f"such as {missing[0]}. They would start at random. Use a complete checkpoint."
         )
     return model
+
+
+def _safetensors_files(name: str) -> list[Path]:
+    import transformers
+
+    folder = Path(transformers.utils.cached_file(name, "config.json")).parent
+    if (whole := folder / "model.safetensors").is_file():
+        return [whole]
+    index = folder / "model.safetensors.index.json"
+    return [folder / shard for shard in sorted({*read_json(index)["weight_map"].values()})] if index.is_file() else []
+
+
+def _read_each(file: Path, hold: Callable[[Any], Any]) -> Iterator[tuple[str, Any]]:
+    """The file is mapped anew for each tensor, or all that had been read of it would count as this process's memory."""
+    from safetensors import safe_open
+
+    with safe_open(file, "pt") as opened:
+        keys = opened.keys()
+    for key in keys:
+        with safe_open(file, "pt") as opened:
+            yield key, hold(opened.get_tensor(key))
 
 
 def stop_ids(settings: ModelSettings, config: Any, tokenizer: Any) -> tuple[int, ...]:

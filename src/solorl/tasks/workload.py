@@ -49,6 +49,8 @@ class Workload:
             self.eval.source is not self.train.source
         )
         context = pretrained.context_length(config) or math.inf
+        self.longest_prompt = 0
+        """In tokens. A prompt that surely fits is encoded only if it is a tenth larger than all before it."""
         self.train, self.eval = (self._fitting(split, context, max_tokens) for split in (self.train, self.eval))
 
     @property
@@ -148,11 +150,12 @@ class Workload:
         # A token is at least a byte, so most prompts are cleared by their size without being encoded.
         fixed = math.inf if self.task else len(self.prompt(Problem("", "?")).ids)
         fits, accepted_roles = np.ones(len(split), bool), set[tuple[str, ...]]()
+        largest = 0
         for index, problem in enumerate(split):
             messages = problem.messages
             size = sum(len(message["content"].encode()) + _TOKENS_AROUND_A_MESSAGE for message in messages)
             roles = tuple(message["role"] for message in messages)
-            if fixed + size + max_tokens < context and roles in accepted_roles:
+            if fixed + size + max_tokens < context and roles in accepted_roles and size <= 1.1 * largest:
                 continue
             try:
                 length = len(self.prompt(problem).ids)
@@ -160,6 +163,8 @@ class Workload:
                 raise InputError(f"{split.where(index)}: {error}") from error
             accepted_roles.add(roles)
             fits[index] = length + max_tokens <= context
+            if fits[index]:
+                largest, self.longest_prompt = max(largest, size), max(self.longest_prompt, length)
             if not (fits[index] or (self.settings.skip_invalid and (index < len(split) - 1 or fits.any()))):
                 skipping = ", or set task.skip_invalid = true to leave such problems out" * (
                     not self.settings.skip_invalid

@@ -22,10 +22,13 @@ def load_workload(recipe: Recipe) -> Workload:
 
 
 class Setup:
-    def __init__(self, recipe: Recipe, workload: Workload | None = None, weights: str | None = None) -> None:
+    def __init__(
+        self, recipe: Recipe, workload: Workload | None = None, weights: str | None = None, trains: bool = True
+    ) -> None:
         self.recipe = recipe
         self.workload = workload or load_workload(recipe)
-        self.blueprint = Blueprint(recipe.model, recipe.optimizer, recipe.seed, weights)
+        longest = self.workload.longest_prompt + recipe.sampling.max_tokens
+        self.blueprint = Blueprint(recipe.model, recipe.optimizer, recipe.seed, weights, longest, trains)
         baseline = self.new_baseline()
         self.decoding = Decoding(
             recipe.sampling.max_tokens,

@@ -26,7 +26,7 @@ def evaluate_weights(recipe: Recipe, folder: Path, weights: str | None, context:
     if weights is not None and "://" not in weights:
         weights = str(_weights_folder(Path(weights).expanduser().resolve()))
     with progress.phase("reading the task and the model's files"):
-        setup = Setup(recipe, weights=weights)
+        setup = Setup(recipe, weights=weights, trains=False)
     evaluator, checkpoint_id = Evaluator(setup), setup.start_id
     if weights:
         checkpoint_id = fingerprint(

@@ -1,5 +1,7 @@
 """Every path, on every architecture, against plain transformers."""
 
+from contextlib import contextmanager
+
 import numpy as np
 import pytest
 import torch
@@ -33,7 +35,7 @@ def open_learner(architecture, rank=4, stored=torch.float32, **settings):
             torch.nn.init.normal_(weight, std=0.05)
         elif name.endswith("norm.weight"):
             weight.data += 0.2 * torch.randn_like(weight)
-    blueprint = Blueprint(ModelSettings(name="tiny"), OptimizerSettings(), 0)
+    blueprint = Blueprint(ModelSettings(name="tiny", lora_rank=rank), OptimizerSettings(), 0)
     return LocalLearner(blueprint, LocalSettings(device="cpu", **settings), policy)
 
 
@@ -44,6 +46,13 @@ def requests(seed=0, shared=5, longest=9):
     prompts = [prefix + tuple(random.integers(3, 6, random.integers(1, longest)).tolist()) for _ in range(5)]
     prompts += [prompts[0]] * 3 + [(*prompts[1], 7, 8)] * 2
     return [Request(prompt, index) for index, prompt in enumerate(prompts)]
+
+
+@contextmanager
+def unpacked():
+    """Packed weights as ordinary tensors, so that the plain model shares no kernel with the engine."""
+    with torch._C.DisableTorchFunctionSubclass():
+        yield
 
 
 def assert_matches_plain(learner, batch, max_tokens=8):
@@ -62,7 +71,8 @@ def assert_matches_plain(learner, batch, max_tokens=8):
     learner.policy.zero_grad()
     plain_loss = 0
     for datum, sample, values in zip(datums, samples, logprobs, strict=True):
-        plain = tiny.plain_logprobs(learner.policy, datum.prompt_ids, datum.sampled_ids, TEMPERATURE)
+        with unpacked():
+            plain = tiny.plain_logprobs(learner.policy, datum.prompt_ids, datum.sampled_ids, TEMPERATURE)
         assert sample.logprobs == pytest.approx(plain.tolist(), abs=1e-4)
         assert values is None or values == pytest.approx(plain.tolist(), abs=1e-4)
         if len(datum.prompt_ids) > 1:

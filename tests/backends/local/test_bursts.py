@@ -108,7 +108,7 @@ def test_logits_that_break_within_a_burst_are_reported():
 @pytest.mark.parametrize("architecture", [*tiny.TUNED, "qwen3_5_text", "mamba2"])
 @pytest.mark.parametrize("graphs", [False, True])
 def test_a_gpu_samples_what_a_cpu_does(architecture, graphs):
-    expected, source = open_learner(architecture).sample(requests(), DECODING), open_learner(architecture)
+    expected, source = open_learner(architecture).sample(requests(), DECODING), open_in_bursts(architecture)
     learner = LocalLearner(source.blueprint, LocalSettings(device="cuda", cuda_graphs=graphs), source.policy.cuda())
     assert learner.engine.graphs == (graphs and architecture in tiny.TUNED)
     assert_same_samples(learner.sample(requests(), DECODING), expected)

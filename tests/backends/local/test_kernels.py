@@ -7,7 +7,6 @@ from solorl.backends.local import attention, products
 from solorl.records import Datum
 from tests import tiny
 from tests.backends.local.test_architectures import assert_matches_plain, on_both_kernels, open_learner, requests
-from tests.backends.local.test_memory import open_with
 
 needs_fbgemm = pytest.mark.skipif(not products._works(products._by_fbgemm), reason="this build of torch has no FBGEMM")
 
@@ -32,20 +31,8 @@ def test_a_weight_that_16_bits_would_change_is_not_held_so(stored, spread):
 
 @pytest.mark.parametrize("architecture", tiny.TUNED)
 @on_both_kernels
-def test_a_bfloat16_checkpoint_is_held_so_and_gives_plain_logprobs_and_gradients(architecture, native):
-    learner = open_learner(architecture, stored=torch.bfloat16, native_kernels=native)
-    assert any(weight.dtype == torch.bfloat16 for weight in learner.policy.parameters())
-    assert_matches_plain(learner, requests())
-
-
-@pytest.mark.parametrize("architecture", ["llama", "gpt2"])
-def test_holding_weights_in_bfloat16_changes_no_bit_of_the_plain_model(architecture):
-    model = tiny.model(architecture)
-    for weight in model.parameters():
-        weight.data = weight.data.bfloat16().float()
-    with torch.no_grad():
-        before = tiny.plain_logprobs(model, (5, 6), (7, 8))
-    assert torch.equal(tiny.plain_logprobs(open_with(model).policy, (5, 6), (7, 8)), before)
+def test_a_bfloat16_checkpoint_gives_plain_logprobs_and_gradients(architecture, native):
+    assert_matches_plain(open_learner(architecture, stored=torch.bfloat16, native_kernels=native), requests())
 
 
 @pytest.mark.parametrize("rank", [4, 0])

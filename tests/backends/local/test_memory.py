@@ -118,7 +118,7 @@ def test_a_tape_that_holds_only_some_rows_gives_the_plain_gradient(architecture,
     sampled_update(learner, batch, Decoding(8, 0.7, tuple(range(2, 40)), for_update=True))
     tape = learner._kept[1]
     assert not tape.overflowed
-    assert min(tape._filled.values()) < tape.rows
+    assert min(map(tape.kept, learner.engine._reel.widths)) < tape.rows
     assert_matches_plain(learner, batch)
 
 
@@ -133,7 +133,7 @@ def test_a_tape_of_layers_outputs_alone_gives_the_plain_gradient_in_several_pass
     update = sampled_update(learner, many_requests(), Decoding(8, 0.7, (), for_update=True))
     tape, sequences = learner._kept[1], [Scored.of(datum).inputs for datum in update.datums]
     assert tape.holds(sequences)
-    assert not any(map(tape.keeps, (each for each in learner.engine.projections if not each.final)))
+    assert not any(map(tape.kept, (each for each in learner.engine.projections if not each.final)))
     assert len(list(learner.engine.forwards(sequences, tape))) > 1
     assert_matches_plain(learner, many_requests())
 

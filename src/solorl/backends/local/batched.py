@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from solorl.backends.local.engine import BURST, Decoder, Engine, Forward, replaced_forwards
+from solorl.backends.local.engine import BURST, Decoder, Engine, Forward, can_pack, replaced_forwards
 from solorl.backends.local.head import Head
 from solorl.backends.local.kernels import NATIVE, TORCH, Kernels
 from solorl.backends.local.projections import single_projections
@@ -29,7 +29,7 @@ class BatchedEngine(Engine):
 
     def __init__(self, model: Any, settings: LocalSettings, cached: bool, kernels: Kernels = TORCH) -> None:
         super().__init__(model, settings, kernels)
-        if kernels is NATIVE and self.can_pack:
+        if kernels is NATIVE and can_pack(self.layers, model, kernels):
             self.projections = single_projections(self.layers, kernels)
         self.cached, self.path = cached, "batched" if cached else "batched, without a cache"
         self.burst = BURST if cached and self.device.type == "cuda" else 0
@@ -88,8 +88,8 @@ class BatchedEngine(Engine):
             yield _RepeatingDecoder(self, max(1, 4 * self.budget.tokens // (longest + max_tokens)))
             return
         config = self.model.config.get_text_config()
-        token_bytes = 2 * getattr(config, "num_hidden_layers", 32) * self._output_layer.weight[0].nbytes
-        row_bytes = token_bytes * (longest + max_tokens) + self._state_bytes
+        token_bytes = 2 * getattr(config, "num_hidden_layers", 32) * self._output_layer.weight.shape[1]
+        row_bytes = token_bytes * self.model.dtype.itemsize * (longest + max_tokens) + self._state_bytes
         # A prefill holds a few activations of every prompt token at once, which the token budget bounds loosely.
         rows = min(self.budget.memory / row_bytes, 16 * self.budget.tokens / longest)
         with replaced_forwards(self.packed_forwards()):

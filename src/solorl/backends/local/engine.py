@@ -4,18 +4,18 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
-import psutil
 import torch
 from torch import Tensor
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from solorl import progress
 from solorl.backends.local.head import Head
-from solorl.backends.local.kernels import Kernels
+from solorl.backends.local.kernels import NATIVE, Kernels
+from solorl.backends.local.memory import LIBRARIES, total_memory
+from solorl.backends.local.native.weights import PackedWeight, held_bytes
 from solorl.backends.local.projections import Projection
 from solorl.backends.local.settings import LocalSettings
 from solorl.backends.local.tape import Tape
@@ -23,6 +23,8 @@ from solorl.records import Datum, Tokens
 
 BURST, GRAPH_BURST = 8, 64
 """A rollout that ends wastes the rest of its burst, and a graph is recorded anew for each."""
+_SHARE_OF_WHAT_IS_LEFT = 0.4
+"""Beside the weights and their optimizer: for cached keys, and again for activations. The rest is for one pass."""
 
 
 @dataclass
@@ -34,22 +36,24 @@ class Budget:
     """Rollouts that are decoded at once."""
 
     @classmethod
-    def of(cls, settings: LocalSettings, device: torch.device) -> "Budget":
+    def of(cls, settings: LocalSettings, model: Any) -> "Budget":
         # From the total and not from what is free, so that a replayed update is split as the live one was.
-        memory = settings.memory_gb * 1e9 if settings.memory_gb else total_memory(device) / 3
-        tokens, rows = (1024, 128) if device.type == "cpu" else (8192, 512)
+        total = total_memory(model.device)
+        held = sum(held_bytes(weight) * (4 if weight.requires_grad else 1) for weight in model.parameters())
+        left = max(total - held - LIBRARIES, total / 20)
+        memory = min(settings.memory_gb * 1e9 if settings.memory_gb else total / 3, _SHARE_OF_WHAT_IS_LEFT * left)
+        tokens, rows = (1024, 128) if model.device.type == "cpu" else (8192, 512)
         return cls(memory, settings.token_budget or tokens, rows)
 
     def halve(self) -> None:
         self.memory, self.tokens, self.rows = self.memory / 2, max(1, self.tokens // 2), max(1, self.rows // 2)
 
 
-def total_memory(device: torch.device) -> int:
-    if device.type == "cuda":
-        return torch.cuda.get_device_properties(device).total_memory
-    container = Path("/sys/fs/cgroup/memory.max")
-    limit = container.read_text().strip() if container.is_file() else ""
-    return min(psutil.virtual_memory().total, int(limit) if limit.isdigit() else 1 << 62)
+def can_pack(layers: Any, model: Any, kernels: Kernels) -> bool:
+    """Packing copies the weights that the model does not hold packed, and its kernels are for float32 on a CPU."""
+    held = PackedWeight if kernels is NATIVE else ()
+    copied = sum(weight.nbytes for weight in layers.parameters() if not isinstance(weight, held))
+    return copied < total_memory(model.device) / 4 and model.device.type == "cpu" and model.dtype == torch.float32
 
 
 @contextmanager
@@ -120,16 +124,10 @@ class Engine(ABC):
     def __init__(self, model: Any, settings: LocalSettings, kernels: Kernels) -> None:
         self.model, self.settings, self.kernels = model, settings, kernels
         self.device: torch.device = model.device
-        self.budget = Budget.of(settings, self.device)
+        self.budget = Budget.of(settings, model)
         self.layers = torch.nn.ModuleList(m for m in model.modules() if isinstance(m, GradientCheckpointingLayer))
         self.projections: list[Projection] = []
         self._stale = True
-
-    @property
-    def can_pack(self) -> bool:
-        """Packing may hold the weights twice, and its kernels are for float32 on a CPU."""
-        roomy = sum(weight.nbytes for weight in self.layers.parameters()) < total_memory(self.device) / 4
-        return roomy and self.device.type == "cpu" and self.model.dtype == torch.float32
 
     def packed_forwards(self) -> list[tuple[Any, Callable]]:
         """The linear layers that `projections` stand in for, each with a `forward` by the current weights."""
@@ -152,9 +150,6 @@ class Engine(ABC):
     def new_tape(self, prompts: Sequence[Tokens], max_tokens: int) -> Tape | None:
         """A tape for sampling one rollout of each prompt, if this engine can use one of that size."""
         return None
-
-    def compact(self) -> None:  # noqa: B027
-        """Hold the model's frozen weights in less memory, with the same values. No other engine may share them."""
 
     def weights_changed(self) -> None:
         """Call this after any change to the model's weights."""

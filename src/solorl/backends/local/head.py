@@ -6,9 +6,11 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import embedding
 from torch.utils.checkpoint import checkpoint
 
-from solorl.backends.local.kernels import TORCH, Kernels
+from solorl.backends.local.kernels import NATIVE, TORCH, Kernels
+from solorl.backends.local.native.weights import PackedWeight
 from solorl.backends.local.products import multiply
 from solorl.errors import BackendError
 
@@ -23,12 +25,14 @@ class Head:
     def __init__(
         self, layer: Any, transform: Callable[[Tensor], Tensor] | None = None, kernels: Kernels = TORCH
     ) -> None:
-        self.layer, self.transform, self.kernels = layer, transform, kernels
-        self.chunk_rows = -(-_CHUNK_BYTES[layer.weight.device.type] // layer.weight[:, 0].nbytes)
-        plain = not transform and layer.weight.is_cpu and layer.weight.dtype == torch.float32
-        self._product = kernels.pack_head(layer.weight, layer.bias) if plain else None
+        weight = layer.weight
+        self.layer, self.transform = layer, transform
+        self.kernels = NATIVE if isinstance(weight, PackedWeight) else kernels
+        self.chunk_rows = -(-_CHUNK_BYTES[weight.device.type] // (len(weight) * weight.dtype.itemsize))
+        plain = not transform and weight.is_cpu and weight.dtype == torch.float32
+        self._product = self.kernels.pack_head(weight, layer.bias) if plain else None
         # A new tensor of this size would cost a page fault for every 4 KB.
-        self._workspace = layer.weight.new_empty(self.chunk_rows if plain else 0, layer.weight.shape[0])
+        self._workspace = torch.empty(self.chunk_rows if plain else 0, len(weight))
 
     def logits(self, hidden: Tensor) -> Tensor:
         """hidden: [rows, width] -> [rows, vocabulary] in float32."""
@@ -139,7 +143,7 @@ class _FrozenLogprobs(torch.autograd.Function):
         logprobs = table[places, targets]
         expected = head.kernels.matmul(table.exp_(), head.layer.weight)
         ctx.rows = len(hidden)
-        ctx.save_for_backward(places, (head.layer.weight[targets] - expected[places]) / (temperature or 1))
+        ctx.save_for_backward(places, (embedding(targets, head.layer.weight) - expected[places]) / (temperature or 1))
         return logprobs
 
     @staticmethod

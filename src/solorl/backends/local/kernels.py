@@ -17,7 +17,7 @@ from solorl.backends.tree import TokenTree
 @dataclass(frozen=True)
 class Kernels:
     name: str
-    pack_linear: Callable[[Tensor, Tensor | None, Sequence[int], bool], products.Linear]
+    pack_linear: Callable[[Sequence[Tensor], Sequence[Tensor] | None, bool], products.Linear]
     pack_head: Callable[[Tensor, Tensor | None], products.HeadProduct]
     matmul: Callable[..., Tensor]
     attention: Callable[[TokenTree], attention.Attend]

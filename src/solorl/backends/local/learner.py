@@ -18,7 +18,9 @@ from solorl.backends.local.choice import choose_engine
 from solorl.backends.local.engine import Engine, Scored
 from solorl.backends.local.generation import generate
 from solorl.backends.local.losses import datum_loss
-from solorl.backends.local.policy import choose_device, export_policy, load_base, load_policy
+from solorl.backends.local.memory import require_room
+from solorl.backends.local.native.weights import pack_frozen
+from solorl.backends.local.policy import choose_device, dtype_name, export_policy, load_base, load_policy, packs
 from solorl.backends.local.settings import LocalSettings
 from solorl.backends.local.tape import Tape
 from solorl.backends.protocol import Decoding, Request, Sample, Status, Update, UpdateResult
@@ -36,11 +38,15 @@ class LocalLearner:
     def __init__(self, blueprint: Blueprint, settings: LocalSettings, policy: Any = None) -> None:
         self.blueprint, self.settings = blueprint, settings
         self.device = choose_device(settings.device)
+        if policy is None:
+            require_room(blueprint, settings, self.device)
         with process.off_the_heap():
-            self.policy = load_policy(blueprint, self.device) if policy is None else policy
+            packed = packs(blueprint.model, settings, self.device)
+            self.policy = load_policy(blueprint, self.device, packed) if policy is None else policy
+            if packed:
+                pack_frozen(self.policy)
             self.adapted = hasattr(self.policy, "get_base_model")
             self.engine = choose_engine(self.policy.get_base_model() if self.adapted else self.policy, settings)
-            self.engine.compact()
         self.weights = {name: weight for name, weight in self.policy.named_parameters() if weight.requires_grad}
         self.optimizer = optimizers.build_optimizer(self.policy, blueprint.optimizer)
         self._initial: Engine | None = None
@@ -198,7 +204,7 @@ class LocalLearner:
             "path": self.engine.path,
             "kernels": self.engine.kernels.name,
             "device": self.device.type,
-            "dtype": str(self.engine.model.dtype).removeprefix("torch."),
+            "dtype": dtype_name(self.blueprint.model, self.engine.model),
             "quantized": getattr(self.engine.model, "quantized", False),
             "threads": torch.get_num_threads(),
             "optimizer": {"reported": reported},

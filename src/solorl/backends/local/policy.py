@@ -8,6 +8,9 @@ import peft
 import torch
 from transformers.pytorch_utils import Conv1D
 
+from solorl.backends.local.native import library
+from solorl.backends.local.native.weights import pack_frozen, packed_weight
+from solorl.backends.local.settings import LocalSettings
 from solorl.backends.settings import Blueprint
 from solorl.errors import InputError
 from solorl.models import pretrained
@@ -26,19 +29,49 @@ def choose_device(name: str) -> torch.device:
     return device
 
 
-def load_base(settings: ModelSettings, device: torch.device) -> Any:
+def packs(model: ModelSettings, settings: LocalSettings, device: torch.device) -> bool:
+    """Whether the base is frozen and held as the native kernels read it. Its arithmetic is then float32."""
+    return device.type == "cpu" and model.lora_rank > 0 and settings.native_kernels and library.available()
+
+
+def base_dtype(settings: ModelSettings, device: torch.device) -> torch.dtype:
+    """Of a base that is not packed."""
     halve = settings.lora_rank > 0 and device.type == "cuda" and torch.cuda.is_bf16_supported()
     dtype = {"auto": torch.bfloat16 if halve else torch.float32, "bfloat16": torch.bfloat16, "float32": torch.float32}
-    # Always in evaluation mode: with dropout, the learner's log-probabilities would not be the sampler's.
-    return pretrained.load_model(settings, dtype[settings.dtype]).to(device).eval()
+    return dtype[settings.dtype]
 
 
-def load_policy(blueprint: Blueprint, device: torch.device) -> Any:
+def dtype_name(settings: ModelSettings, model: Any) -> str:
+    return str(model.dtype).removeprefix("torch.") if settings.dtype == "auto" else settings.dtype
+
+
+def load_base(settings: ModelSettings, device: torch.device, packed: bool = False) -> Any:
+    """Always in evaluation mode: with dropout, the learner's log-probabilities would not be the sampler's."""
+    if packed:
+        return _load_packed(settings).eval()
+    return pretrained.load_model(settings, base_dtype(settings, device)).to(device).eval()
+
+
+def _load_packed(settings: ModelSettings) -> Any:
+    """Each matrix is packed as it is read, so the weights are never in memory twice."""
+    rounded = settings.dtype == "bfloat16"
+
+    def hold(stored: torch.Tensor) -> torch.Tensor:
+        if stored.dim() != 2 or not stored.is_floating_point() or not stored.numel():
+            return stored.clone()
+        return packed_weight(stored, rounded)
+
+    model = pretrained.load_model(settings, torch.float32, hold).requires_grad_(False)
+    pack_frozen(model, rounded)
+    return model
+
+
+def load_policy(blueprint: Blueprint, device: torch.device, packed: bool = False) -> Any:
     """A PEFT model, or a plain one where all weights train."""
     settings, weights = blueprint.model, blueprint.weights
     if weights and not (Path(weights) / "adapter_config.json").is_file():
-        return load_base(settings.model_copy(update={"name": weights}), device)
-    model = load_base(settings, device)
+        return load_base(settings.model_copy(update={"name": weights}), device, packed)
+    model = load_base(settings, device, packed)
     if weights:
         return _load_adapter(model, weights, settings.name)
     return add_lora(model, settings.lora_rank, settings.lora_alpha, blueprint.seed) if settings.lora_rank else model

@@ -25,10 +25,12 @@ class Linear(Protocol):
 
 
 class PackedLinear:
-    """`weight` is its members' weights, of `widths` outputs each, one after another."""
+    """`weights` are its members', each [out, in]."""
 
-    def __init__(self, weight: Tensor, bias: Tensor | None, widths: Sequence[int], frozen: bool) -> None:
-        self._product, self._widths = (pack_halved(weight, bias) if frozen else None) or pack(weight, bias), [*widths]
+    def __init__(self, weights: Sequence[Tensor], biases: Sequence[Tensor] | None, frozen: bool) -> None:
+        weight, bias = torch.cat(list(weights)).contiguous(), torch.cat(list(biases)) if biases else None
+        self._product = (pack_halved(weight, bias) if frozen else None) or pack(weight, bias)
+        self._widths = [len(each) for each in weights]
         self._ups: list[Tensor] = []
 
     def adapt(self, downs: Sequence[Tensor], ups: Sequence[Tensor]) -> None:
@@ -58,8 +60,8 @@ def pack_head(weight: Tensor, bias: Tensor | None) -> HeadProduct:
 
 
 def matmul(left: Tensor, right: Tensor, onto: Tensor | None = None) -> Tensor:
-    """The float32 product, added to `onto` if that is given. `right` may be held in bfloat16."""
-    return left @ right.float() if onto is None else onto.addmm_(left, right.float())
+    """The product, added to `onto` if that is given."""
+    return left @ right if onto is None else onto.addmm_(left, right)
 
 
 def multiply(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from peft.tuners import lora
 from torch import Tensor
-from torch.nn.utils import parametrize
 from transformers.pytorch_utils import Conv1D
 
 from solorl.backends.local.kernels import Kernels
@@ -28,11 +27,6 @@ class Pass:
     rows: Tensor | None = None
 
 
-class _Widened(torch.nn.Module):
-    def forward(self, weight: Tensor) -> Tensor:
-        return weight.float()
-
-
 class Member:
     """One linear layer, seen as [out, in] whatever its layout."""
 
@@ -40,7 +34,7 @@ class Member:
         self.module = module
         self.adapted = isinstance(module, lora.Linear)
         self.base = module.get_base_layer() if self.adapted else module
-        self.transposed, self._compacted = isinstance(self.base, Conv1D), False
+        self.transposed = isinstance(self.base, Conv1D)
         if self.adapted:
             self.scale = module.scaling["default"]
             self.parameters = [module.lora_A["default"].weight, module.lora_B["default"].weight]
@@ -54,22 +48,6 @@ class Member:
     @property
     def weight(self) -> Tensor:
         return self.base.weight.T if self.transposed else self.base.weight
-
-    @property
-    def stored(self) -> Tensor:
-        """`weight`, in bfloat16 if it is held so."""
-        held = self.base.parametrizations.weight.original if self._compacted else self.base.weight
-        return held.T if self.transposed else held
-
-    def compact(self) -> None:
-        """Most checkpoints are bfloat16. Beside its packed copy, such a frozen weight need not be held in float32."""
-        weight = self.base.weight
-        if weight.requires_grad or parametrize.is_parametrized(self.base):
-            return
-        if torch.equal(narrow := weight.bfloat16(), weight):
-            self.base.weight = torch.nn.Parameter(narrow, requires_grad=False)
-            parametrize.register_parametrization(self.base, "weight", _Widened(), unsafe=True)
-            self._compacted = True
 
     def gradients(self, inputs: Tensor, gradient: Tensor, matmul: Callable[..., Tensor]) -> list[Tensor]:
         """Of a layer without LoRA. inputs: [rows, in], gradient: [rows, out] -> one for each of `parameters`."""
@@ -86,7 +64,7 @@ class Projection:
     are packed once, and can stay in the 16 bits that they came in.
     """
 
-    _linear: Linear
+    linear: Linear
 
     def __init__(self, modules: list[Any], current: Pass, kernels: Kernels) -> None:
         self.members, self.current, self.kernels = [Member(module) for module in modules], current, kernels
@@ -105,14 +83,13 @@ class Projection:
         """Take in the members' current weights."""
         members = self.members
         if not self._packed_for_good:
-            weight = torch.cat([member.weight for member in members]).contiguous()
-            bias = None if members[0].base.bias is None else torch.cat([member.base.bias for member in members])
+            biases = None if members[0].base.bias is None else [member.base.bias for member in members]
             frozen = all(member.frozen for member in members)
-            self._linear = self.kernels.pack_linear(weight, bias, self.widths, frozen)
+            self.linear = self.kernels.pack_linear([member.weight for member in members], biases, frozen)
             self._packed_for_good = frozen
         self._adapted = members[0].adapted and not members[0].module.disable_adapters
         adapted = members if self._adapted else []
-        self._linear.adapt([m.parameters[0] for m in adapted], [m.parameters[1] * m.scale for m in adapted])
+        self.linear.adapt([m.parameters[0] for m in adapted], [m.parameters[1] * m.scale for m in adapted])
 
     def forwards(self) -> Iterator[tuple[Any, Callable[[Tensor], Tensor]]]:
         if len(self.members) == 1:
@@ -137,36 +114,27 @@ class Projection:
         return output
 
     def compute(self, inputs: Tensor) -> tuple[Tensor, ...]:
+        """Each member's view of their outputs side by side."""
         tape, rows = self.current.tape, self.current.rows
-        if tape and rows is not None:
-            return self._play(tape, rows, inputs)
-        output, parts = self._multiply(inputs)
-        if tape and not self.final:
+        output = self._played(tape, rows, inputs) if tape and rows is not None else self.linear(inputs)
+        if tape and rows is None and not self.final:
             tape.record(self, output)
-        return parts
+        return output.split_with_sizes(self.widths, 1) if len(self.widths) > 1 else (output,)
 
-    def _multiply(self, inputs: Tensor) -> tuple[Tensor, tuple[Tensor, ...]]:
-        """The members' outputs side by side, and each one's view of them."""
-        output = self._linear(inputs)
-        return output, output.split_with_sizes(self.widths, 1) if len(self.widths) > 1 else (output,)
-
-    def _play(self, tape: Tape, rows: Tensor, inputs: Tensor) -> tuple[Tensor, ...]:
+    def _played(self, tape: Tape, rows: Tensor, inputs: Tensor) -> Tensor:
         if self.final:
-            return tuple(inputs.new_zeros(len(inputs), width) for width in self.widths)
-        if not tape.keeps(self):
-            return self._multiply(inputs)[1]
-        outputs, missing = tape.take(self, rows, self.widths)
-        if len(missing):
-            for output, part in zip(outputs, self._multiply(inputs.index_select(0, missing))[1], strict=True):
-                output.index_copy_(0, missing, part)
-        return tuple(outputs)
+            return inputs.new_zeros(len(inputs), sum(self.widths))
+        if not tape.kept(self):
+            return self.linear(inputs)
+        output, missing = tape.take(self, rows)
+        return output.index_copy_(0, missing, self.linear(inputs.index_select(0, missing))) if len(missing) else output
 
     def backward(self, inputs: Tensor, gradients: Sequence[Tensor], to_inputs: bool) -> tuple[Tensor | None, ...]:
         """From each member's gradient [rows, out], that of the inputs if it is wanted, and those of `parameters`."""
         pairs, matmul = list(zip(self.members, gradients, strict=True)), self.kernels.matmul
         total = None
         for member, gradient in pairs if to_inputs else ():
-            total = matmul(gradient, member.stored, total)
+            total = matmul(gradient, member.weight, total)
         if not self._adapted:
             return total, *(each for member, gradient in pairs for each in member.gradients(inputs, gradient, matmul))
         down = torch.cat([member.parameters[0] for member in self.members])
@@ -225,4 +193,4 @@ def _kind(module: Any) -> tuple[bool, bool]:
 def _packable(module: Any) -> bool:
     if isinstance(module, lora.Linear):
         return not module.lora_variant and not module.lora_bias["default"] and _packable(module.get_base_layer())
-    return parametrize.type_before_parametrizations(module) in (torch.nn.Linear, Conv1D)
+    return type(module) in (torch.nn.Linear, Conv1D)

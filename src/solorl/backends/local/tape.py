@@ -2,7 +2,9 @@
 
 import weakref
 from collections.abc import Hashable, Sequence
+from functools import cached_property
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -19,9 +21,9 @@ class Tape:
     """
 
     def __init__(self, capacity: int, blocks: dict[Hashable, Tensor]) -> None:
-        self.capacity, self.rows = capacity, 0
+        self.capacity, self.rows, self.written = capacity, 0, 0
         self._children: dict[tuple[int, int], int] = {}
-        self._blocks, self._filled = blocks, dict.fromkeys(blocks, 0)
+        self._blocks = blocks
 
     @property
     def overflowed(self) -> bool:
@@ -33,11 +35,14 @@ class Tape:
         return ROOT if self.overflowed else self._children.setdefault((parent, token), self.rows - 1)
 
     def record(self, module: Hashable, output: Tensor) -> None:
-        """output: [announced rows, width]."""
-        block, start = self._blocks[module], self._filled[module]
-        if count := min(output.shape[0], block.shape[0] - start):
-            block[start : start + count] = output[:count]
-            self._filled[module] += count
+        """output: [rows, width], which follow those `written`. The engine counts them after the last module."""
+        room = self._blocks[module][self.written : self.written + len(output)]
+        room.copy_(output[: len(room)])
+
+    @cached_property
+    def places(self) -> np.ndarray:
+        """[modules, 2]: each block's address and rows, for a kernel that records on its own."""
+        return np.array([(block.data_ptr(), len(block)) for block in self._blocks.values()], np.int64)
 
     def holds(self, sequences: Sequence[Tokens]) -> bool:
         try:
@@ -53,14 +58,14 @@ class Tape:
             rows.append(self._children[rows[parent] if parent >= 0 else ROOT, token])
         return torch.tensor(rows)
 
-    def keeps(self, module: Hashable) -> bool:
-        return self._filled[module] > 0
+    def kept(self, module: Hashable) -> int:
+        """The rows that it has of a module's output."""
+        return min(self.written, len(self._blocks[module]))
 
-    def take(self, module: Hashable, rows: Tensor, widths: list[int]) -> tuple[list[Tensor], Tensor]:
-        """Those rows of a module's output, in columns of `widths`, and the places in them that were not kept."""
-        block, count = self._blocks[module], self._filled[module]
-        kept = rows.clamp(max=count - 1)
-        return [part.index_select(0, kept) for part in block.split(widths, 1)], (rows >= count).nonzero()[:, 0]
+    def take(self, module: Hashable, rows: Tensor) -> tuple[Tensor, Tensor]:
+        """Those rows of a module's output, and the places in them that were not kept."""
+        count = self.kept(module)
+        return self._blocks[module].index_select(0, rows.clamp(max=count - 1)), (rows >= count).nonzero()[:, 0]
 
     def outputs(self, layer: Hashable, rows: Tensor) -> Tensor:
         """Those rows of a module that kept them all, as [1, rows, width]."""
@@ -82,8 +87,9 @@ class Reel:
             # Pages take no memory until they are written, and the next tape may be a little longer.
             sizes = {module: (count + count // 4) * self.widths[module] for module, count in rows.items()}
             # With one version counter for all blocks, autograd would take a write to one for a change of the others.
+            self._blocks.clear()
             parts = torch.empty(sum(sizes.values())).unsafe_split_with_sizes(list(sizes.values()))
             self._blocks = {m: part.view(-1, self.widths[m]) for m, part in zip(sizes, parts, strict=True)}
-        tape = Tape(capacity, {module: self._blocks[module][:count] for module, count in rows.items()})
+        tape = Tape(capacity, {module: self._blocks[module][: rows[module]] for module in self.widths})
         self._borrower = weakref.ref(tape)
         return tape

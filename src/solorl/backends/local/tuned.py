@@ -1,6 +1,6 @@
 """The tuned path: transformers' own model, run over token trees with our attention and projections."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from itertools import pairwise
@@ -12,7 +12,7 @@ from torch import Tensor
 
 from solorl.backends.local.attention import IMPLEMENTATION, Attend
 from solorl.backends.local.cache import DecodeCache, Room
-from solorl.backends.local.engine import BURST, GRAPH_BURST, Decoder, Engine, Forward, replaced_forwards
+from solorl.backends.local.engine import BURST, GRAPH_BURST, Decoder, Engine, Forward, can_pack, replaced_forwards
 from solorl.backends.local.head import Head
 from solorl.backends.local.kernels import Kernels
 from solorl.backends.local.projections import Pass, fused_projections
@@ -25,9 +25,9 @@ ARCHITECTURES = frozenset(
     {"gemma", "gemma2", "gemma3_text", "gpt2", "llama", "mistral", "olmo2", "phi", "phi3", "qwen2", "qwen3", "smollm3"}
 )
 """Model types in which attention alone mixes tokens. The tests hold each of them to plain transformers."""
-_SEQUENCES_KEPT = 2.5
+_SEQUENCES_KEPT = 5
 """Unless told how much memory it may take, a tape keeps the tokens of this many sequences: less than autograd would
-keep of a single one."""
+keep of two."""
 _OUTPUTS_ONLY_COST = 1 / 3
 """Past that allowance a token keeps only its layers' outputs. With its backward pass, it then costs this share."""
 
@@ -45,12 +45,11 @@ class TunedEngine(Engine):
         cap = getattr(config, "final_logit_softcapping", None)
         self.head = Head(head, (lambda hidden: torch.tanh(head(hidden) / cap) * cap) if cap else None, kernels)
         self.current = Pass()
-        for layer in self.layers if self.can_pack else ():
+        for layer in self.layers if can_pack(self.layers, model, kernels) else ():
             self.projections += fused_projections(layer, self.current, kernels)
         self._stand_ins = [pair for layer in self.layers for pair in kernels.stand_ins(layer)]
-        widths = {each: sum(each.widths) for each in self.projections if not each.final}
         self._before = {layer: before for before, layer in pairwise(self.layers)}
-        self._reel = Reel(widths | dict.fromkeys(self.layers, config.hidden_size))
+        self._reel = Reel(self._tape_widths())
         if self.device.type == "cuda":
             # Dynamic rotary scaling asks the host how far the positions have come.
             self.graphs = settings.cuda_graphs and "dynamic" not in str(getattr(config, "rope_parameters", ""))
@@ -58,10 +57,9 @@ class TunedEngine(Engine):
         groups = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
         self.cache_bytes = 2 * len(self.layers) * groups * head_size(config) * model.dtype.itemsize
 
-    def compact(self) -> None:
-        for projection in self.projections:
-            for member in projection.members:
-                member.compact()
+    def _tape_widths(self) -> dict[Hashable, int]:
+        widths: dict[Hashable, int] = {each: sum(each.widths) for each in self.projections if not each.final}
+        return widths | dict.fromkeys(self.layers, self.model.config.hidden_size)
 
     def new_tape(self, prompts: Sequence[Tokens], max_tokens: int) -> Tape | None:
         """Keeps layers' outputs for every token, and the far wider projections' for as many as memory allows."""
@@ -73,8 +71,11 @@ class TunedEngine(Engine):
         longest = int(self.budget.memory / 2 / (4 * sum(self._reel.widths[layer] for layer in self.layers)))
         if expected > longest:
             return None
-        allowed = self._allowance(sum(map(len, prompts)) // len(prompts) + max_tokens)
-        capacity = min(longest, nodes + sampled)
+        length = sum(map(len, prompts)) // len(prompts) + max_tokens
+        return self._tape(min(longest, nodes + sampled), expected, length)
+
+    def _tape(self, capacity: int, expected: int, length: int) -> Tape:
+        allowed = self._allowance(length)
         detailed = max(0, allowed - int(_OUTPUTS_ONLY_COST * max(0, expected - allowed)))
         rows = dict.fromkeys(self._reel.widths, min(detailed, capacity)) | dict.fromkeys(self.layers, capacity)
         return self._reel.tape(capacity, rows)
@@ -119,7 +120,13 @@ class TunedEngine(Engine):
         """Final hidden states [tokens, width] of a flat list of tokens, among which `attend` says who sees whom."""
         # Given ids, GPT-2 would bring them to the host to look for padding.
         embedded = self.model.get_input_embeddings()(self.tensor(tokens)[None])
-        inputs = {"inputs_embeds": embedded, "position_ids": self.tensor(positions)[None]}
+        hidden = self._hidden_states(embedded, self.tensor(positions)[None], attend)
+        if self.current.tape and self.current.rows is None:
+            self.current.tape.written += len(hidden)
+        return hidden
+
+    def _hidden_states(self, embedded: Tensor, positions: Tensor, attend: Attend) -> Tensor:
+        inputs = {"inputs_embeds": embedded, "position_ids": positions}
         return self.model.base_model(**inputs, use_cache=False, attend=attend).last_hidden_state[0]
 
     def forwards(self, sequences: Sequence[Tokens], tape: Tape | None) -> Iterator[Forward]:
@@ -142,7 +149,7 @@ class TunedEngine(Engine):
         )
         if not wanted or not self.projections:
             return self._patched(None)
-        tape = self._reel.tape(len(tree), dict.fromkeys(self._reel.widths, len(tree)))
+        tape = self._tape(len(tree), len(tree), int(tree.positions.max()) + 1)
         with self._patched(tape), torch.no_grad():
             self._forward([], tree)
         return self._patched(tape, torch.arange(len(tree)))

@@ -8,6 +8,7 @@ from transformers.models.phi3.modeling_phi3 import apply_rotary_pos_emb
 
 from solorl.backends.local.native import products, rowwise
 from solorl.backends.local.native.attention import TreeAttention
+from solorl.backends.local.native.weights import packed_weight
 from solorl.backends.tree import TokenTree
 
 SEEDS = range(12)
@@ -46,11 +47,12 @@ def set_threads():
 @pytest.mark.parametrize("stored", [torch.float32, torch.bfloat16])
 def test_a_packed_layer_with_lora_is_exact_whatever_the_other_rows_and_the_threads(seed, stored, set_threads):
     pick = seeded(seed)
-    widths, depth = [pick(1, 20, 32, 64, 130) for _ in range(pick(1, 3))], pick(1, 33, 300)
+    widths, depth = [pick(1, 20, 32, 64, 1300) for _ in range(pick(1, 3))], pick(1, 33, 300, 1100)
     weight, bias = torch.randn(sum(widths), depth).to(stored).float(), pick(None, torch.randn(sum(widths)))
+    biases = None if bias is None else bias.split(widths)
     downs = [torch.randn(pick(1, 8, 40), depth) for _ in widths]
     ups = [torch.randn(width, len(down)) for width, down in zip(widths, downs, strict=True)]
-    layer, inputs = products.PackedLinear(weight, bias, widths, True), torch.randn(pick(2, 7, 13, 211), depth)
+    layer, inputs = products.PackedLinear(weight.split(widths), biases, True), torch.randn(pick(2, 7, 13, 411), depth)
     plain = inputs.double() @ weight.double().T + (0 if bias is None else bias)
     added = torch.cat([inputs.double() @ d.double().T @ u.double().T for d, u in zip(downs, ups, strict=True)], 1)
     layer.adapt(downs, ups)
@@ -68,14 +70,15 @@ def test_a_product_is_exact_in_any_layout(seed, stored):
     pick = seeded(seed)
     rows, depth, columns = pick(0, 1, 11, 500), pick(0, 1, 70, 600), pick(1, 32, 64, 150)
     for left in torch.randn(rows, depth), torch.randn(depth, rows + 3).T[3:]:
-        for right in torch.randn(depth, columns + 5).to(stored)[:, 5:], torch.randn(columns, depth).to(stored).T:
+        rights = [torch.randn(depth, columns + 5)[:, 5:], torch.randn(columns, depth).T]
+        for right in rights + [packed_weight(each.to(stored), False) for each in rights if depth]:
             exact, start = left.double() @ right.double(), torch.randn(rows, columns)
             assert_close(products.matmul(left, right), exact)
             assert_close(products.matmul(left, right, start.clone()), exact + start)
 
 
 def test_a_tensor_of_another_type_or_width_is_refused_and_not_read():
-    layer = products.PackedLinear(torch.randn(4, 8), None, [4], True)
+    layer = products.PackedLinear([torch.randn(4, 8)], None, True)
     with pytest.raises(TypeError, match="bfloat16"):
         layer(torch.ones(3, 8, dtype=torch.bfloat16))
     with pytest.raises(ValueError, match="8 inputs"):
@@ -105,6 +108,17 @@ def test_attention_over_a_tree_is_attention_under_the_mask_of_ancestors(seed, se
     # With one visible key, the queries' exact gradient is zero, and rounding has nothing to be relative to.
     shift = lambda attend: lambda q, k, v: attend(q, k, v) + (q.sum(1) + k.sum(1))[:, :, None]  # noqa: E731
     assert_same_function(shift(lambda *x: ours(0, *x, 0.3, window, cap)), shift(plain), *inputs, roundings=16)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_querys_attention_has_the_same_bits_whatever_is_beside_it(seed):
+    pick = seeded(seed)
+    sequences = [(*range(pick(1, 70)), *(pick(0, 1) for _ in range(pick(1, 4, 50)))) for _ in range(pick(2, 9))]
+    tree, window, sharing = TokenTree(sequences), pick(None, 40), pick(1, 3)
+    states = [torch.randn(1, heads, len(tree), 24) for heads in (2 * sharing, 2, 2)]
+    together, path = TreeAttention(tree)(0, *states, 0.3, window, None), tree.paths[0]
+    alone = TreeAttention(TokenTree(sequences[:1]))(0, *(each[:, :, path] for each in states), 0.3, window, None)
+    assert torch.equal(alone, together[:, path])
 
 
 def test_attention_with_huge_scores_is_finite_and_takes_the_best_key():

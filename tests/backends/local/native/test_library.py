@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from solorl.backends.local import choice
+from solorl.backends.local import choice, projections, tuned
 from solorl.backends.local.native import library, rowwise
 from tests import tiny
 from tests.backends.local.test_architectures import assert_matches_plain, open_learner, requests
@@ -69,6 +69,22 @@ def test_kernels_that_disagree_with_the_model_are_not_used(monkeypatch, caplog):
     assert "log-probabilities differ" in caplog.text
 
 
+@pytest.mark.parametrize("rank", [4, 0])
+def test_a_path_whose_backward_pass_alone_is_wrong_is_not_used(monkeypatch, caplog, rank):
+    """Gemma 2 has a norm after its MLP, so the gradient needs an output that is played as zeros for other models."""
+
+    def mistaken(*given):
+        found = projections.fused_projections(*given)
+        found[-1].final = True
+        return found
+
+    monkeypatch.setattr(tuned, "fused_projections", mistaken)
+    learner = open_learner("gemma2", rank)
+    assert learner.describe()["path"] == "batched"
+    assert "gradients differ" in caplog.text
+    assert all(weight.grad is None for weight in learner.weights.values())
+
+
 def test_heads_of_a_size_that_the_kernels_lack_stay_on_the_tuned_path_without_a_warning(caplog):
     learner = open_with(tiny.model(head_dim=6))
     assert learner.describe().items() >= {"path": "tuned", "kernels": "torch"}.items()
@@ -76,8 +92,8 @@ def test_heads_of_a_size_that_the_kernels_lack_stay_on_the_tuned_path_without_a_
 
 
 def test_bad_luck_on_one_set_of_tokens_does_not_cost_a_model_its_path(monkeypatch):
-    gap = choice._gap
-    monkeypatch.setattr(choice, "_gap", lambda engine, stride: gap(engine, stride) + (stride == choice._STRIDES[0]))
+    gaps = choice._gaps
+    monkeypatch.setattr(choice, "_gaps", lambda *given: (1.0, 0.0) if given[1] == choice._STRIDES[0] else gaps(*given))
     assert open_learner("llama").describe()["kernels"] == "native"
 
 

@@ -1,12 +1,15 @@
 """The kernels' threads finish every job, whoever calls and however many there are."""
 
+import ctypes
 import os
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+import torch
 
 from solorl.backends.local.native.library import library
+from solorl.backends.local.native.panels import Factor
 
 
 def multiply(threads, seed):
@@ -14,7 +17,8 @@ def multiply(threads, seed):
     random = np.random.default_rng(seed)
     left, right = (random.integers(-9, 9, shape).astype(np.float32) for shape in [(40, 30), (30, 300)])
     out = np.full((40, 300), np.nan, np.float32)
-    library().multiply(threads, 40, 300, 30, left.ctypes.data, 30, 1, right.ctypes.data, 300, 0, out.ctypes.data, 0)
+    factor = Factor.in_rows(torch.from_numpy(right))
+    library().multiply(threads, 40, left.ctypes.data, 30, 1, ctypes.byref(factor), out.ctypes.data, 0)
     return np.array_equal(out, np.einsum("ik,kj->ij", left, right))
 
 

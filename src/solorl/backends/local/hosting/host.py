@@ -13,15 +13,17 @@ from torch import Tensor
 
 from solorl.backends.local import optimizers
 from solorl.backends.local.choice import choose_engine
-from solorl.backends.local.engine import Engine, Scored, total_memory
+from solorl.backends.local.engine import Engine, Scored
 from solorl.backends.local.generation import generate
 from solorl.backends.local.hosting.adapters import OPTIMIZER_FILE, WEIGHTS_FILE, Adapter, Snapshot
 from solorl.backends.local.hosting.sampling import SamplingView, truncated
 from solorl.backends.local.losses import datum_loss
-from solorl.backends.local.policy import add_lora, choose_device, load_base
+from solorl.backends.local.memory import require_room, total_memory
+from solorl.backends.local.policy import add_lora, choose_device, dtype_name, load_base, packs
 from solorl.backends.local.settings import LocalSettings
 from solorl.backends.local.tape import Tape
 from solorl.backends.protocol import Decoding, Request, Sample
+from solorl.backends.settings import Blueprint, OptimizerSettings
 from solorl.backends.stop_strings import StopStrings
 from solorl.backends.tinker.dialect import LORA_ALPHA
 from solorl.backends.tinker.jobs import Drawing, Example, Scoring
@@ -34,7 +36,7 @@ _ENGINES_KEPT, _TAPES_KEPT = 2, 4
 
 @dataclass
 class _Stage:
-    """An engine for one rank. Adapters take turns in it, since each engine may hold a packed copy of the model."""
+    """An engine for one rank. Adapters take turns in it."""
 
     policy: Any
     engine: Engine
@@ -54,9 +56,11 @@ class Host:
         config, self.tokenizer = pretrained.load_config(model), pretrained.load_tokenizer(model)
         self.stop_ids = pretrained.stop_ids(model, config, self.tokenizer)
         self.context = pretrained.context_length(config)
-        self.base = load_base(model, choose_device(settings.device))
+        device = choose_device(settings.device)
+        require_room(Blueprint(model, OptimizerSettings(), 0), settings, device)
+        self.base = load_base(model, device, packs(model, settings, device))
         self.vocabulary: int = self.base.get_output_embeddings().weight.shape[0]
-        self.dtype = str(self.base.dtype).removeprefix("torch.")
+        self.dtype = dtype_name(model, self.base)
         self._stages: dict[int, _Stage] = {}
         self._kept: dict[str, _Kept] = {}
         self.path = self._stage(model.lora_rank).engine.path

@@ -1,31 +1,35 @@
 /* Attention over a token tree. A query finds its keys by following parents, so there is no mask and no copy of a key.
  *
- * Each lane of a vector is one head of one query. The lanes of a vector read the same head of the keys, and a key that
- * several of them see is read once. The softmax is put together a chunk of keys at a time. */
+ * Each lane of a vector is one head of one query. The lanes of a walk read the same head of the keys, and a key that
+ * several of them see is read once. The softmax is put together a chunk of keys at a time. Chunks end at fixed
+ * positions, so a query's result does not depend on the queries beside it. */
+
+#include "attention.h"
 
 #include "team.h"
 
-#define CHUNK 64
-#define STRIP 8 /* sums in flight. It divides CHUNK, and must divide a head's size. */
-
-typedef struct {
-    i64 queries, heads, groups, size, window; /* a window or a cap of 0 is none */
-    double scale, cap;
-    const i64 *order;                       /* in which queries are given to lanes */
-    const i64 *nodes, *parents, *positions; /* each query's node, and each node's parent (or -1) and position */
-    Heads query, key, value;                /* by query, by node, by node */
-} Problem;
+#define MOST_VECTORS 2 /* in a walk */
+#define MOST_LANES (MOST_VECTORS * LANES)
+#define LEVELS 32 /* positions in a chunk */
+#define CHUNK (LEVELS * MOST_LANES)
+#define STRIP 8 /* It must divide a head's size. */
+#if defined(__AVX512F__) || defined(__aarch64__)
+#define IN_FLIGHT(vectors) STRIP /* sums of each vector */
+#else
+#define IN_FLIGHT(vectors) (STRIP / (vectors))
+#endif
 
 /* The lanes' way to the root. Lanes that have reached the same node go on as one run. */
 typedef struct {
     int lanes, runs, count; /* `count` keys are in the chunk, a multiple of STRIP */
-    i64 group, level, query[LANES], head[LANES], position[LANES], run_node[LANES], key[CHUNK];
-    uint32_t run_lanes[LANES], seen_by[CHUNK];
+    i64 group, level, query[MOST_LANES], head[MOST_LANES], position[MOST_LANES], run_node[MOST_LANES], key[CHUNK];
+    uint32_t run_lanes[MOST_LANES], seen_by[CHUNK];
 } Walk;
 
-static void begin(Walk *walk, const Problem *p, i64 group, i64 vector) {
-    i64 sharing = p->heads / p->groups, first = vector * LANES;
-    walk->lanes = least(LANES, p->queries * sharing - first), walk->runs = 0, walk->level = 0, walk->group = group;
+static void begin(Walk *walk, const Problem *p, i64 group, i64 number, int vectors) {
+    i64 sharing = p->heads / p->groups, first = number * vectors * LANES;
+    walk->lanes = least(vectors * LANES, p->queries * sharing - first);
+    walk->runs = 0, walk->level = 0, walk->group = group;
     for (int lane = 0; lane < walk->lanes; lane++) {
         walk->query[lane] = p->order[(first + lane) / sharing];
         walk->head[lane] = group * sharing + (first + lane) % sharing;
@@ -38,10 +42,11 @@ static void begin(Walk *walk, const Problem *p, i64 group, i64 vector) {
     }
 }
 
-/* Collect the next keys, the latest first. Returns how many. */
+/* Collect the next keys, the latest first. Returns whether the walk went on. */
 static int next_chunk(Walk *walk, const Problem *p) {
+    if (!walk->runs) return 0;
     int count = 0;
-    for (; walk->runs && count + walk->runs <= CHUNK; walk->level--) {
+    for (i64 lowest = walk->level / LEVELS * LEVELS; walk->runs && walk->level >= lowest; walk->level--) {
         uint32_t in_window = ~0u;
         for (int lane = 0; p->window && lane < walk->lanes; lane++)
             if (walk->position[lane] - walk->level >= p->window) in_window &= ~(1u << lane);
@@ -58,80 +63,117 @@ static int next_chunk(Walk *walk, const Problem *p) {
         walk->runs = runs;
     }
     for (; count % STRIP; count++) walk->key[count] = walk->key[count - 1], walk->seen_by[count] = 0;
-    return walk->count = count;
+    walk->count = count;
+    return 1;
 }
 
-INLINE ints sees(const Walk *walk, int key) {
+INLINE ints sees(const Walk *walk, int key, int vector) {
     words lanes;
-    UNROLLED(lane, LANES) lanes[lane] = 1u << lane;
+    UNROLLED(lane, LANES) lanes[lane] = 1u << (vector * LANES + lane);
     return (lanes & walk->seen_by[key]) != 0;
 }
 
-/* lanes[d] holds coordinate d of every lane's head. */
-static void read_lanes(floats *lanes, const Walk *walk, Heads heads, i64 size, float scale) {
-    memset(lanes, 0, size * sizeof *lanes);
-    for (int lane = 0; lane < walk->lanes; lane++) {
-        const float *row = head_at(heads, walk->query[lane], walk->head[lane]);
-        for (i64 d = 0; d < size; d++) lanes[d][lane] = row[d] * scale;
-    }
+/* Arrays of lanes are [coordinates or keys, vectors]. lanes[d] holds coordinate d of every lane's head. */
+static void read_lanes(floats *lanes, const Walk *walk, Heads heads, i64 size, float scale, int vectors) {
+    for (int v = 0; v < vectors; v++)
+        for (i64 d = 0; d < size; d += LANES) {
+            words square[LANES] = {0};
+            for (int lane = v * LANES; lane < least(walk->lanes, (v + 1) * LANES); lane++)
+                square[lane % LANES] = (words)load(head_at(heads, walk->query[lane], walk->head[lane]) + d, size - d);
+            transpose(square);
+            for (i64 i = 0; i < least(LANES, size - d); i++) lanes[(d + i) * vectors + v] = (floats)square[i] * scale;
+        }
 }
 
-static void write_lanes(Heads heads, const Walk *walk, floats *lanes, i64 size, floats scale) {
-    for (i64 d = 0; d < size; d++) lanes[d] *= scale;
-    for (int lane = 0; lane < walk->lanes; lane++) {
-        float *row = head_at(heads, walk->query[lane], walk->head[lane]);
-        for (i64 d = 0; d < size; d++) row[d] = lanes[d][lane];
-    }
+static void write_lanes(Heads heads, const Walk *walk, const floats *lanes, i64 size, const floats *scale,
+                        int vectors) {
+    for (int v = 0; v < vectors; v++)
+        for (i64 d = 0; d < size; d += LANES) {
+            words square[LANES] = {0};
+            for (i64 i = 0; i < least(LANES, size - d); i++)
+                square[i] = (words)(lanes[(d + i) * vectors + v] * scale[v]);
+            transpose(square);
+            for (int lane = v * LANES; lane < least(walk->lanes, (v + 1) * LANES); lane++)
+                store(head_at(heads, walk->query[lane], walk->head[lane]) + d, (floats)square[lane % LANES], size - d);
+        }
 }
 
 /* products[j] = each lane's dot product with key j's row of `rows`. That of `soon` is asked for on the way. */
-static void dot(floats *products, const Walk *walk, const floats *lanes, Heads rows, Heads soon, i64 size) {
-    for (int first = 0; first < walk->count; first += STRIP) {
-        floats sums[STRIP] = {0};
-        const float *row[STRIP];
-        UNROLLED(j, STRIP) {
+INLINE void dot(floats *products, const Walk *walk, const floats *lanes, Heads rows, Heads soon, i64 size,
+                const int vectors) {
+    const int strip = IN_FLIGHT(vectors);
+    for (int first = 0; first < walk->count; first += strip) {
+        floats sums[STRIP][MOST_VECTORS] = {0};
+        const float *row[STRIP], *next[STRIP], *other[STRIP];
+        UNROLLED(j, strip) {
             row[j] = head_at(rows, walk->key[first + j], walk->group);
-            const float *next = head_at(rows, walk->key[least(first + STRIP + j, walk->count - 1)], walk->group);
-            const float *other = head_at(soon, walk->key[first + j], walk->group);
-            for (i64 d = 0; soon.data && d < size; d += LINE / 4)
-                __builtin_prefetch(next + d), __builtin_prefetch(other + d);
+            next[j] = head_at(rows, walk->key[least(first + strip + j, walk->count - 1)], walk->group);
+            other[j] = head_at(soon, walk->key[first + j], walk->group);
         }
-        for (i64 d = 0; d < size; d += STRIP)
+        for (i64 d = 0; d < size; d += STRIP) {
+            const float *const *wanted = d & STRIP ? other : next;
+            UNROLLED(j, strip) __builtin_prefetch(wanted[j] + (d & ~STRIP));
             UNROLLED(i, STRIP)
-                UNROLLED(j, STRIP) sums[j] += lanes[d + i] * row[j][d + i];
-        UNROLLED(j, STRIP) products[first + j] = sums[j];
+                UNROLLED(j, strip)
+                    UNROLLED(v, vectors) sums[j][v] += lanes[(d + i) * vectors + v] * row[j][d + i];
+        }
+        UNROLLED(j, strip)
+            UNROLLED(v, vectors) products[(first + j) * vectors + v] = sums[j][v];
     }
 }
 
 /* lanes = kept * lanes + the keys' rows, weighted. */
-static void gather(floats *lanes, floats kept, const Walk *walk, const floats *weights, Heads rows, i64 size) {
+INLINE void gather(floats *lanes, const floats *kept, const Walk *walk, const floats *weights, Heads rows, i64 size,
+                   const int vectors) {
+    const int strip = IN_FLIGHT(vectors);
     const float *row[CHUNK];
-    for (int j = 0; j < walk->count; j++) row[j] = head_at(rows, walk->key[j], walk->group);
-    for (i64 d = 0; d < size; d += STRIP) {
-        floats sums[STRIP] = {0};
-        for (int j = 0; j < walk->count; j++)
-            UNROLLED(i, STRIP) sums[i] += weights[j] * row[j][d + i];
-        UNROLLED(i, STRIP) lanes[d + i] = kept * lanes[d + i] + sums[i];
+    /* So many rows stay in the nearest cache while their coordinates pass. */
+    for (int first = 0; first < walk->count; first += 64) {
+        const int end = least(walk->count, first + 64);
+        for (int j = first; j < end; j++) row[j] = head_at(rows, walk->key[j], walk->group);
+        for (i64 d = 0; d < size; d += strip) {
+            floats sums[STRIP][MOST_VECTORS];
+            UNROLLED(i, strip)
+                UNROLLED(v, vectors) sums[i][v] = lanes[(d + i) * vectors + v] * (first ? splat(1) : kept[v]);
+            for (int j = first; j < end; j++)
+                UNROLLED(i, strip)
+                    UNROLLED(v, vectors) sums[i][v] += weights[j * vectors + v] * row[j][d + i];
+            UNROLLED(i, strip)
+                UNROLLED(v, vectors) lanes[(d + i) * vectors + v] = sums[i][v];
+        }
     }
 }
 
-/* Each key's row of `rows` += the lanes' own rows of `heads`, weighted. */
-static void scatter(Heads rows, const Walk *walk, const floats *weights, Heads heads, i64 size, float scale) {
-    for (i64 d = 0; d < size; d += LANES) {
-        floats own[LANES] = {0};
-        for (int lane = 0; lane < walk->lanes; lane++)
-            own[lane] = scale * load(head_at(heads, walk->query[lane], walk->head[lane]) + d, size - d);
-        for (int first = 0; first < walk->count; first += STRIP) {
-            floats sums[STRIP] = {0};
-            const float *weight = (const float *)(weights + first);
-            for (int lane = 0; lane < LANES; lane++)
-                UNROLLED(j, STRIP) sums[j] += weight[j * LANES + lane] * own[lane];
-            UNROLLED(j, STRIP) {
+/* own[lane] is that lane's row of `heads`, in `width` whole vectors, an even number. */
+static void read_rows(floats *own, const Walk *walk, Heads heads, i64 size, i64 width, float scale) {
+    memset(own, 0, walk->lanes * width * sizeof *own);
+    for (int lane = 0; lane < walk->lanes; lane++)
+        for (i64 d = 0; d < size; d += LANES)
+            own[lane * width + d / LANES] =
+                scale * load(head_at(heads, walk->query[lane], walk->head[lane]) + d, size - d);
+}
+
+/* Each key's row of `rows` += the lanes' `own` rows, weighted. */
+static void scatter(Heads rows, const Walk *walk, const floats *weights, const floats *own, i64 size, i64 width) {
+    const int strip = IN_FLIGHT(2);
+    for (int first = 0; first < walk->count; first += strip)
+        for (i64 d = 0; d < size; d += 2 * LANES) {
+            floats sums[STRIP][2] = {0};
+            const float *weight = (const float *)(weights + first * MOST_VECTORS);
+            UNROLLED(j, strip)
+                for (int i = 0; i < 2 * LANES; i += LINE / 4)
+                    __builtin_prefetch(head_at(rows, walk->key[first + j], walk->group) + d + i, 1);
+            for (int lane = 0; lane < walk->lanes; lane++)
+                UNROLLED(j, strip)
+                    UNROLLED(v, 2) sums[j][v] += weight[j * MOST_LANES + lane] * own[lane * width + d / LANES + v];
+            UNROLLED(j, strip) {
                 float *row = head_at(rows, walk->key[first + j], walk->group) + d;
-                store(row, load(row, size - d) + sums[j], size - d);
+                UNROLLED(v, 2) {
+                    const i64 rest = size - d - v * LANES;
+                    if (rest > 0) store(row + v * LANES, load(row + v * LANES, rest) + sums[j][v], rest);
+                }
             }
         }
-    }
 }
 
 INLINE floats capped(floats score, float cap) {
@@ -140,50 +182,73 @@ INLINE floats capped(floats score, float cap) {
 
 INLINE Heads dense(const float *data, i64 heads, i64 size) { return (Heads){(float *)data, heads * size, size}; }
 
-INLINE i64 vectors_of(const Problem *p) { return parts_of(p->queries * (p->heads / p->groups), LANES); }
+INLINE i64 walks_of(const Problem *p, int vectors) {
+    return parts_of(p->queries * (p->heads / p->groups), vectors * LANES);
+}
 
 typedef struct {
     const Problem *problem;
+    const Heads *key, *value;
     float *out, *log_totals;
 } Forward;
 
-static void attend_vector(const void *job, i64 task) {
-    const Forward f = *(const Forward *)job;
+INLINE void attend_walk(const Forward f, i64 task, const int vectors) {
     const Problem *p = f.problem;
+    const float cap = p->cap;
     Walk walk;
-    floats query[p->size], sums[p->size], weights[CHUNK], largest = splat(-1e30f), total = {0};
-    begin(&walk, p, task / vectors_of(p), task % vectors_of(p));
-    read_lanes(query, &walk, p->query, p->size, p->scale);
+    floats query[p->size * vectors], sums[p->size * vectors], weights[CHUNK * MOST_VECTORS];
+    floats largest[MOST_VECTORS], total[MOST_VECTORS] = {0}, kept[MOST_VECTORS];
+    UNROLLED(v, vectors) largest[v] = splat(-1e30f);
+    begin(&walk, p, task / walks_of(p, vectors), task % walks_of(p, vectors), vectors);
+    read_lanes(query, &walk, p->query, p->size, p->scale, vectors);
     memset(sums, 0, sizeof sums);
     while (next_chunk(&walk, p)) {
-        floats before = largest, added = {0};
-        dot(weights, &walk, query, p->key, p->value, p->size);
-        for (int j = 0; j < walk.count; j++) {
-            weights[j] = capped(weights[j], p->cap);
-            largest = where(sees(&walk, j) & (weights[j] > largest), weights[j], largest);
+        dot(weights, &walk, query, p->key, p->value, p->size, vectors);
+        UNROLLED(v, vectors) {
+            floats before = largest[v], most = before, added = {0}, *weight = weights + v;
+            for (int j = 0; j < walk.count; j++) {
+                floats score = weight[j * vectors] = capped(weight[j * vectors], cap);
+                most = where(sees(&walk, j, v) & (score > most), score, most);
+            }
+            for (int j = 0; j < walk.count; j++)
+                added += weight[j * vectors] =
+                    where(sees(&walk, j, v), exponential(weight[j * vectors] - most), splat(0));
+            /* Exactly 0 where it is negligible, or repeated scaling would end in subnormal sums. */
+            kept[v] = where(before - most < -60.f, splat(0), exponential(before - most));
+            total[v] = kept[v] * total[v] + added, largest[v] = most;
         }
-        for (int j = 0; j < walk.count; j++)
-            added += weights[j] = where(sees(&walk, j), exponential(weights[j] - largest), splat(0));
-        /* Exactly 0 where it is negligible, or repeated scaling would end in subnormal sums. */
-        floats kept = where(before - largest < -60.f, splat(0), exponential(before - largest));
-        total = kept * total + added;
-        gather(sums, kept, &walk, weights, p->value, p->size);
+        gather(sums, kept, &walk, weights, p->value, p->size, vectors);
     }
-    write_lanes(dense(f.out, p->heads, p->size), &walk, sums, p->size, 1 / total);
+    UNROLLED(v, vectors) kept[v] = 1 / total[v];
+    write_lanes(dense(f.out, p->heads, p->size), &walk, sums, p->size, kept, vectors);
     for (int lane = 0; f.log_totals && lane < walk.lanes; lane++)
-        f.log_totals[walk.query[lane] * p->heads + walk.head[lane]] = largest[lane] + __builtin_logf(total[lane]);
+        f.log_totals[walk.query[lane] * p->heads + walk.head[lane]] =
+            largest[lane / LANES][lane % LANES] + __builtin_logf(total[lane / LANES][lane % LANES]);
+}
+
+static void attend_narrow(const void *job, i64 task) { attend_walk(*(const Forward *)job, task, 1); }
+static void attend_wide(const void *job, i64 task) { attend_walk(*(const Forward *)job, task, MOST_VECTORS); }
+
+static void store_group(const void *job, i64 group) {
+    const Forward f = *(const Forward *)job;
+    const Problem *p = f.problem;
+    for (i64 query = 0; query < p->queries; query++) {
+        memcpy(head_at(p->key, p->nodes[query], group), head_at(*f.key, query, group), 4 * p->size);
+        memcpy(head_at(p->value, p->nodes[query], group), head_at(*f.value, query, group), 4 * p->size);
+    }
 }
 
 /* out [queries, heads, size], and if wanted the log of each softmax's total [queries, heads].
  * The queries' own keys and values, if given by query, are first stored at their nodes. */
 void attend(i64 threads, const Problem *p, const Heads *key, const Heads *value, float *out, float *log_totals) {
-    for (i64 query = 0; key && query < p->queries; query++)
-        for (i64 group = 0; group < p->groups; group++) {
-            memcpy(head_at(p->key, p->nodes[query], group), head_at(*key, query, group), 4 * p->size);
-            memcpy(head_at(p->value, p->nodes[query], group), head_at(*value, query, group), 4 * p->size);
-        }
-    share(p->queries * p->heads * p->size > 512 ? threads : 1, p->groups * vectors_of(p), attend_vector,
-          &(Forward){p, out, log_totals});
+    const Forward job = {p, key, value, out, log_totals};
+    if (p->queries * p->heads * p->size <= 512) threads = 1;
+    if (key) share(threads, p->groups, store_group, &job);
+    /* A wide walk pays where its queries follow one another, and so see nearly the same keys. */
+    i64 following = 0;
+    for (i64 i = 1; i < p->queries; i++) following += p->parents[p->nodes[p->order[i]]] == p->nodes[p->order[i - 1]];
+    const int wide = 4 * following > 3 * p->queries;
+    share(threads, p->groups * walks_of(p, wide ? MOST_VECTORS : 1), wide ? attend_wide : attend_narrow, &job);
 }
 
 typedef struct {
@@ -193,31 +258,42 @@ typedef struct {
     Heads out, to_out, to_query, to_key, to_value;
 } Backward;
 
-static void attend_vector_backward(const Problem *p, i64 group, i64 vector, const Backward *g) {
+static void attend_walk_backward(const Problem *p, i64 group, i64 number, const Backward *g) {
+    const int vectors = MOST_VECTORS;
+    const i64 size = p->size, width = 2 * parts_of(size, 2 * LANES);
+    const float cap = p->cap;
     Walk walk;
-    floats query[p->size], to_out[p->size], sums[p->size], weights[CHUNK], slopes[CHUNK], mean = {0}, log_total = {0};
-    float cap = p->cap;
-    begin(&walk, p, group, vector);
-    read_lanes(query, &walk, p->query, p->size, p->scale);
-    read_lanes(to_out, &walk, g->to_out, p->size, 1);
-    read_lanes(sums, &walk, g->out, p->size, 1);
-    for (i64 d = 0; d < p->size; d++) mean += sums[d] * to_out[d], sums[d] = splat(0);
+    floats query[size * vectors], to_out[size * vectors], sums[size * vectors];
+    floats query_rows[MOST_LANES * width], to_out_rows[MOST_LANES * width];
+    floats weights[CHUNK * MOST_VECTORS], slopes[CHUNK * MOST_VECTORS];
+    floats mean[MOST_VECTORS] = {0}, log_total[MOST_VECTORS] = {0}, factor[MOST_VECTORS];
+    begin(&walk, p, group, number, vectors);
+    read_lanes(query, &walk, p->query, size, p->scale, vectors);
+    read_lanes(to_out, &walk, g->to_out, size, 1, vectors);
+    read_lanes(sums, &walk, g->out, size, 1, vectors);
+    read_rows(query_rows, &walk, p->query, size, width, p->scale);
+    read_rows(to_out_rows, &walk, g->to_out, size, width, 1);
+    for (i64 i = 0; i < size * vectors; i++) mean[i % vectors] += sums[i] * to_out[i], sums[i] = splat(0);
     for (int lane = 0; lane < walk.lanes; lane++)
-        log_total[lane] = g->log_totals[walk.query[lane] * p->heads + walk.head[lane]];
+        log_total[lane / LANES][lane % LANES] = g->log_totals[walk.query[lane] * p->heads + walk.head[lane]];
+    UNROLLED(v, vectors) factor[v] = splat(1);
     while (next_chunk(&walk, p)) {
-        dot(weights, &walk, query, p->key, p->value, p->size);
-        dot(slopes, &walk, to_out, p->value, (Heads){0}, p->size);
-        for (int j = 0; j < walk.count; j++) {
-            floats score = capped(weights[j], cap);
-            weights[j] = where(sees(&walk, j), exponential(score - log_total), splat(0));
-            slopes[j] = weights[j] * (slopes[j] - mean);
-            if (cap) slopes[j] *= 1 - score * score / (cap * cap);
-        }
-        gather(sums, splat(1), &walk, slopes, p->key, p->size);
-        scatter(g->to_key, &walk, slopes, p->query, p->size, p->scale);
-        scatter(g->to_value, &walk, weights, g->to_out, p->size, 1);
+        dot(weights, &walk, query, p->key, p->value, size, vectors);
+        dot(slopes, &walk, to_out, p->value, p->value, size, vectors);
+        for (int j = 0; j < walk.count; j++)
+            UNROLLED(v, vectors) {
+                const int i = j * vectors + v;
+                floats score = capped(weights[i], cap);
+                weights[i] = where(sees(&walk, j, v), exponential(score - log_total[v]), splat(0));
+                slopes[i] = weights[i] * (slopes[i] - mean[v]);
+                if (cap) slopes[i] *= 1 - score * score / (cap * cap);
+            }
+        gather(sums, factor, &walk, slopes, p->key, size, vectors);
+        scatter(g->to_key, &walk, slopes, query_rows, size, width);
+        scatter(g->to_value, &walk, weights, to_out_rows, size, width);
     }
-    write_lanes(g->to_query, &walk, sums, p->size, splat(p->scale));
+    UNROLLED(v, vectors) factor[v] = splat(p->scale);
+    write_lanes(g->to_query, &walk, sums, size, factor, vectors);
 }
 
 static void attend_part_backward(const void *job, i64 task) {
@@ -225,11 +301,11 @@ static void attend_part_backward(const void *job, i64 task) {
     const Problem *p = g.problem;
     i64 part = task % g.parts, offset = part * 2 * p->queries * p->groups * p->size;
     g.to_key.data += offset, g.to_value.data += offset;
-    for (i64 vector = part; vector < vectors_of(p); vector += g.parts)
-        attend_vector_backward(p, task / g.parts, vector, &g);
+    for (i64 number = part; number < walks_of(p, MOST_VECTORS); number += g.parts)
+        attend_walk_backward(p, task / g.parts, number, &g);
 }
 
-/* For queries that are all the nodes. `to_states` [parts, 2, nodes, groups, size] starts at zero. Each part takes a
+/* For queries that are all the nodes. `to_states` [parts, groups, nodes, 2, size] starts at zero. Each part takes a
  * fixed share of the queries, so that no two threads add to one number and the order of the sums never changes. */
 void attend_backward(i64 threads, const Problem *p, const float *out, const float *log_totals, const float *to_out,
                      float *to_query, float *to_states, i64 parts) {
@@ -240,8 +316,8 @@ void attend_backward(i64 threads, const Problem *p, const float *out, const floa
         dense(out, p->heads, p->size),
         dense(to_out, p->heads, p->size),
         dense(to_query, p->heads, p->size),
-        dense(to_states, p->groups, p->size),
-        dense(to_states + p->queries * p->groups * p->size, p->groups, p->size),
+        {to_states, 2 * p->size, 2 * p->size * p->queries},
+        {to_states + p->size, 2 * p->size, 2 * p->size * p->queries},
     };
     share(threads, p->groups * parts, attend_part_backward, &job);
 }

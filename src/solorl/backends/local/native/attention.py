@@ -2,7 +2,8 @@
 
 import ctypes
 import math
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -39,12 +40,12 @@ def _heads(states: Tensor) -> _Heads:
 class Lineage:
     """Who sees whom: each query's node, and each node's parent and position.
 
-    Queries are taken in `order`, which should bring together those that share ancestors.
+    Those in `order` are answered. It should bring together queries that share ancestors.
     """
 
     def __init__(self, order: np.ndarray, nodes: np.ndarray, parents: np.ndarray, positions: np.ndarray) -> None:
         self._arrays = [np.ascontiguousarray(each, np.int64) for each in (order, nodes, parents, positions)]
-        self.queries, self.addresses = len(nodes), [each.ctypes.data for each in self._arrays]
+        self.queries, self.addresses = len(order), [each.ctypes.data for each in self._arrays]
 
 
 class Softmax(NamedTuple):
@@ -53,47 +54,100 @@ class Softmax(NamedTuple):
     cap: float | None
 
 
+class Attended(NamedTuple):
+    """What a tape has of a layer's attention: [nodes, heads x size] and [nodes, heads], but for the `missing` nodes."""
+
+    out: Tensor
+    log_totals: Tensor
+    missing: np.ndarray
+
+
+class Pooled(Protocol):
+    """Attention whose keys and values are stored by node."""
+
+    lineage: Lineage
+
+    def pools(self, layers: int, groups: int, size: int) -> Sequence[Tensor]:
+        """For each layer, [kv heads, nodes, 2, size]."""
+
+
 def _problem(lineage: Lineage, softmax: Softmax, query: Tensor, key: Tensor, value: Tensor) -> Any:
     _, heads, queries, size = query.shape
-    assert queries == lineage.queries and not size % SIZE_MULTIPLE and key.shape == value.shape
+    assert queries >= lineage.queries and not size % SIZE_MULTIPLE and key.shape == value.shape
     assert key.shape[3] == size and not heads % key.shape[1]
-    numbers = queries, heads, key.shape[1], size, softmax.window or 0, softmax.scale, softmax.cap or 0.0
-    return ctypes.byref(_Problem(*numbers, *lineage.addresses, _heads(query), _heads(key), _heads(value)))
+    numbers = lineage.queries, heads, key.shape[1], size, softmax.window or 0, softmax.scale, softmax.cap or 0.0
+    return _Problem(*numbers, *lineage.addresses, _heads(query), _heads(key), _heads(value))
+
+
+def problem_in_pool(lineage: Lineage, softmax: Softmax, heads: int, pool: Tensor) -> Any:
+    """Without its queries, which the caller fills in."""
+    queries = pool.new_empty(pool.shape[3]).expand(1, heads, lineage.queries, -1)
+    return _problem(lineage, softmax, queries, *pool[None].unbind(3))
 
 
 def attend_in_pool(
-    lineage: Lineage, softmax: Softmax, query: Tensor, key: Tensor, value: Tensor, pool: tuple[Tensor, Tensor]
+    lineage: Lineage, softmax: Softmax, query: Tensor, key: Tensor, value: Tensor, pool: Tensor
 ) -> Tensor:
     """Store the queries' own keys and values in those of all nodes, and attend to these. Shapes are as in `Attend`."""
     _, heads, queries, size = query.shape
-    assert key.shape == value.shape == (1, pool[0].shape[1], queries, size)
-    out, own = query.new_empty(1, queries, heads, size), [ctypes.byref(_heads(states)) for states in (key, value)]
-    library().attend(torch.get_num_threads(), _problem(lineage, softmax, query, *pool), *own, address(out), None)
+    assert key.shape == value.shape == (1, len(pool), queries, size) and queries == lineage.queries
+    out, problem = query.new_empty(1, queries, heads, size), _problem(lineage, softmax, query, *pool[None].unbind(3))
+    given = map(ctypes.byref, (problem, _heads(key), _heads(value)))
+    library().attend(torch.get_num_threads(), *given, address(out), None)
     return out
 
 
 class TreeAttention:
-    """Every node of a tree attends to its ancestors, with a gradient."""
+    """Every node of a tree attends to its ancestors, with a gradient. `recall` gives what is known of a layer's."""
 
-    def __init__(self, tree: TokenTree) -> None:
-        nodes = np.arange(len(tree))
-        self.lineage = Lineage(nodes, nodes, tree.parents, tree.positions)
+    def __init__(self, tree: TokenTree, recall: Callable[[int], Attended | None] | None = None) -> None:
+        self.tree, self.recall = tree, recall
+        self.lineage = self.among(np.arange(len(tree)))
+
+    def among(self, queries: np.ndarray) -> Lineage:
+        return Lineage(queries, np.arange(len(self.tree)), self.tree.parents, self.tree.positions)
+
+    def pools(self, layers: int, groups: int, size: int) -> Sequence[Tensor]:
+        """No layer's keys are read after it, so one pool serves all."""
+        return [torch.empty(groups, len(self.tree), 2, size)] * layers
 
     def __call__(
         self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None, cap: float | None
     ) -> Tensor:
-        return _Attention.apply(self.lineage, Softmax(scale, window, cap), query, key, value)
+        known = self.recall(layer) if self.recall else None
+        return _Attention.apply(self, Softmax(scale, window, cap), known, query, key, value)
 
 
 class _Attention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, lineage: Lineage, softmax: Softmax, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    def forward(
+        ctx: Any,
+        tree: TreeAttention,
+        softmax: Softmax,
+        known: Attended | None,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+    ) -> Tensor:
         _, heads, nodes, size = query.shape
-        assert key.shape[2] == nodes
-        out, log_totals = query.new_empty(1, nodes, heads, size), query.new_empty(nodes, heads)
-        problem = _problem(lineage, softmax, query, key, value)
+        assert key.shape[2] == nodes == tree.lineage.queries
+        # Rows a whole layer apart would fall on the same few lines of the caches.
+        key, value = torch.stack([key, value], 3).unbind(3)
+        if known:
+            out, log_totals, lineage = (
+                known.out.view(1, nodes, heads, size),
+                known.log_totals,
+                tree.among(known.missing),
+            )
+        else:
+            out, log_totals, lineage = (
+                query.new_empty(1, nodes, heads, size),
+                query.new_empty(nodes, heads),
+                tree.lineage,
+            )
+        problem = ctypes.byref(_problem(lineage, softmax, query, key, value))
         library().attend(torch.get_num_threads(), problem, None, None, address(out), address(log_totals))
-        ctx.lineage, ctx.softmax = lineage, softmax
+        ctx.lineage, ctx.softmax = tree.lineage, softmax
         ctx.save_for_backward(query, key, value, out, log_totals)
         return out
 
@@ -103,7 +157,8 @@ class _Attention(torch.autograd.Function):
         (_, groups, nodes, size), threads = key.shape, torch.get_num_threads()
         parts = min(_MOST_PARTS, threads // math.gcd(threads, groups))
         tensors = out, log_totals, gradient.contiguous(), torch.empty_like(out)
-        to_states = key.new_zeros(parts, 2, 1, nodes, groups, size)
-        problem = _problem(ctx.lineage, ctx.softmax, query, key, value)
+        to_states = key.new_zeros(parts, groups, nodes, 2, size)
+        problem = ctypes.byref(_problem(ctx.lineage, ctx.softmax, query, key, value))
         library().attend_backward(threads, problem, *map(address, tensors), address(to_states), parts)
-        return None, None, *(each.transpose(1, 2) for each in (tensors[3], *to_states.sum(0)))
+        total = to_states.sum(0, keepdim=True) if parts > 1 else to_states
+        return None, None, None, tensors[3].transpose(1, 2), *total.unbind(3)

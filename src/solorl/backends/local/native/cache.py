@@ -1,8 +1,9 @@
 """Keys and values for decoding, with one entry for each distinct prefix. Nothing is copied when rows branch or end."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from solorl.backends.local.attention import Attend
@@ -17,7 +18,7 @@ class NodeCache:
     def __init__(self, room: Room) -> None:
         self.room, self.capacity = room, room.shared + room.rows * (room.rest + room.sampled)
         self._parents, self._positions = np.empty((2, self.capacity), np.int64)
-        self._pools: dict[int, tuple[Tensor, Tensor]] = {}
+        self._pools: list[Tensor] = []
         self._users: list[int] = []
         self._free: list[int] = []
         self._rows = self._row_prompts = np.zeros(0, np.int64)
@@ -58,7 +59,7 @@ class NodeCache:
         self._admitted += len(tree.paths)
         for piece in pieces:
             queries = np.array(nodes[piece])
-            self._lineage = Lineage(np.arange(len(queries)), queries, self._parents, self._positions)
+            self.lineage = Lineage(np.arange(len(queries)), queries, self._parents, self._positions)
             yield self
 
     def branch(self, parents: np.ndarray) -> None:
@@ -67,14 +68,16 @@ class NodeCache:
 
     def extend(self) -> np.ndarray:
         self._seat(np.array([self._add(node) for node in self._rows.tolist()]))
-        self._lineage = Lineage(self._row_prompts.argsort(kind="stable"), self._rows, self._parents, self._positions)
+        self.lineage = Lineage(self._row_prompts.argsort(kind="stable"), self._rows, self._parents, self._positions)
         return self._positions[self._rows]
+
+    def pools(self, layers: int, groups: int, size: int) -> Sequence[Tensor]:
+        # Pages take no memory until they are written.
+        self._pools += [torch.empty(groups, self.capacity, 2, size) for _ in range(layers - len(self._pools))]
+        return self._pools
 
     def __call__(
         self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None, cap: float | None
     ) -> Tensor:
-        if layer not in self._pools:
-            # Pages take no memory until they are written.
-            pool = key.new_empty(1, key.shape[1], self.capacity, 2, key.shape[3])
-            self._pools[layer] = pool[:, :, :, 0], pool[:, :, :, 1]
-        return attend_in_pool(self._lineage, Softmax(scale, window, cap), query, key, value, self._pools[layer])
+        pool = self.pools(layer + 1, key.shape[1], key.shape[3])[layer]
+        return attend_in_pool(self.lineage, Softmax(scale, window, cap), query, key, value, pool)

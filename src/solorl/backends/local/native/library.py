@@ -21,8 +21,10 @@ logger = logging.getLogger(__name__)
 _HERE = Path(__file__).parent
 _FLAGS = ["-O3", "-march=native", "-ffp-contract=fast", "-fno-math-errno", "-fno-strict-aliasing", "-pthread", "-fPIC"]
 _SIGNATURES = {
-    "project": "ippippp",
-    "multiply": "iiiipiipiipi",
+    "project": "ipippp",
+    "multiply": "iipiippi",
+    "pack": "ippi",
+    "run_stack": "p",
     "attend": "ippppp",
     "attend_backward": "ippppppi",
     "normalize": "iiippdpp",
@@ -89,8 +91,9 @@ def _run(command: list[str]) -> str:
     return subprocess.run(command, capture_output=True, errors="replace", check=True, timeout=600, **apart).stdout
 
 
-def constant(name: str) -> int:
-    return ctypes.c_int64.in_dll(library(), name).value
+def lanes() -> int:
+    """The floats in one of this processor's vectors."""
+    return ctypes.c_int64.in_dll(library(), "lanes").value
 
 
 def address(tensor: Tensor) -> int:

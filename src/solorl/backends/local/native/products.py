@@ -6,97 +6,79 @@ from itertools import accumulate
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from solorl.backends.local import products
-from solorl.backends.local.native.library import address, constant, library
+from solorl.backends.local.native.library import address, library
+from solorl.backends.local.native.panels import Factor, Panels, multiply, narrowed
+from solorl.backends.local.native.weights import PackedWeight
 
 
-class _Layer(ctypes.Structure):
+class _Member(ctypes.Structure):
     _fields_ = (
-        *((name, ctypes.c_int64) for name in ("depth", "width", "panels", "narrow")),
-        *((name, ctypes.c_void_p) for name in ("weight", "bias", "spans")),
-        ("largest_rank", ctypes.c_int64),
-        ("up", ctypes.c_void_p),
+        ("weight", Factor),
+        ("up", Factor),
+        ("bias", ctypes.c_void_p),
+        ("column", ctypes.c_int64),
+        ("low", ctypes.c_int64),
     )
 
 
+class _Linear(ctypes.Structure):
+    _fields_ = (("width", ctypes.c_int64), ("count", ctypes.c_int64), ("members", ctypes.c_void_p), ("down", Factor))
+
+
 class PackedLinear:
-    """The twin of `products.PackedLinear`. A frozen weight is held in bfloat16 where that changes none of its bits."""
+    """The twin of `products.PackedLinear`. It copies only the weights that the model does not hold packed."""
 
-    def __init__(self, weight: Tensor, bias: Tensor | None, widths: Sequence[int], frozen: bool) -> None:
-        self.width, self.depth = weight.shape
-        self._panel, self._widths = constant("panel_width"), widths
-        narrow = frozen and _is_bfloat16(weight)
-        self._weight = self._in_panels((weight.bfloat16() if narrow else weight).split(list(widths)))
-        if narrow:
-            self._weight = self._weight.unflatten(2, (-1, 2, constant("lanes"))).mT
-        self._weight = self._weight.contiguous()
-        self._bias = None if bias is None else bias.detach().contiguous()
-        self._layer = _Layer(self.depth, self.width, len(self._weight), narrow, self._weight.data_ptr())
-        self._layer.bias = None if self._bias is None else address(self._bias)
-        self._address = ctypes.addressof(self._layer)
-        self.adapt([], [])
+    def __init__(self, weights: Sequence[Tensor], biases: Sequence[Tensor] | None, frozen: bool) -> None:
+        self._weights = [
+            weight.panels if isinstance(weight, PackedWeight) else Panels(narrowed(weight) if frozen else weight)
+            for weight in weights
+        ]
+        self._biases = [bias.detach().contiguous() for bias in biases or ()]
+        *columns, self.width = accumulate((weight.shape[0] for weight in weights), initial=0)
+        self.depth = weights[0].shape[1]
+        self._members = (_Member * len(weights))()
+        for member, weight, column in zip(self._members, self._weights, columns, strict=True):
+            member.weight, member.column = weight.transposed, column
+        for member, bias in zip(self._members, self._biases, strict=False):
+            member.bias = address(bias)
+        self._linear = _Linear(self.width, len(weights), ctypes.addressof(self._members))
+        self.address = ctypes.addressof(self._linear)
 
-    def _in_panels(self, members: Sequence[Tensor]) -> Tensor:
-        """Each [out, depth] -> [panels, depth, panel width]. No panel spans two members."""
-        whole = [pad(each, (0, 0, 0, spare)) if (spare := -len(each) % self._panel) else each for each in members]
-        return (torch.cat(whole) if len(whole) > 1 else whole[0]).detach().unflatten(0, (-1, self._panel)).mT
+    @property
+    def lows(self) -> int:
+        """The sum of the members' ranks."""
+        return self._linear.down.columns
 
     def adapt(self, downs: Sequence[Tensor], ups: Sequence[Tensor]) -> None:
-        ranks = [len(down) for down in downs] or [0] * len(self._widths)
-        starts = accumulate(self._widths, initial=0), accumulate(ranks, initial=0)
-        spans = [
-            (start + column, min(self._panel, width - column), low, rank)
-            for width, rank, start, low in zip(self._widths, ranks, *starts, strict=False)
-            for column in range(0, width, self._panel)
-        ]
-        self._spans = torch.tensor(spans, dtype=torch.int64)
-        self._layer.spans, self._layer.largest_rank = self._spans.data_ptr(), max(ranks)
-        self._down = PackedLinear(torch.cat(list(downs)), None, [sum(ranks)], False) if downs else None
-        if ups:
-            level = [pad(up, (0, spare)) if (spare := max(ranks) - up.shape[1]) else up for up in ups]
-            self._up = self._in_panels(level).contiguous()
-            self._layer.up = address(self._up)
+        self._down, self._ups = Panels(torch.cat(list(downs))) if downs else None, [Panels(up) for up in ups]
+        self._linear.down = self._down.transposed if self._down else Factor()
+        for member, up, low in zip(self._members, self._ups, accumulate(map(len, downs), initial=0), strict=False):
+            member.up, member.low = up.transposed, low
 
     def __call__(self, inputs: Tensor, out: Tensor | None = None) -> Tensor:
-        inputs, down = inputs.contiguous(), self._down
-        rows = inputs.numel() // self.depth
         if inputs.shape[-1] != self.depth:
             raise ValueError(f"a layer of {self.depth} inputs was given {inputs.shape[-1]}")
+        inputs, rows = inputs.contiguous(), inputs.numel() // self.depth
         out = inputs.new_empty(*inputs.shape[:-1], self.width) if out is None else out
         assert out.numel() == rows * self.width and out.is_contiguous()
-        lowered = inputs.new_empty(rows, down.width) if down else None
-        library().project(
-            torch.get_num_threads(),
-            self._address,
-            down and down._address,
-            rows,
-            address(inputs),
-            None if lowered is None else lowered.data_ptr(),
-            address(out),
-        )
+        lowered = inputs.new_empty(rows, self.lows)
+        library().project(torch.get_num_threads(), self.address, rows, *map(address, (inputs, lowered, out)))
         return out
 
 
-def _is_bfloat16(weight: Tensor) -> bool:
-    return all(torch.equal(part.bfloat16(), part) for part in weight.split(4096))
-
-
 def pack_head(weight: Tensor, bias: Tensor | None) -> products.HeadProduct:
-    """A head is large, so it is held a second time only if that takes half the memory."""
-    if weight.requires_grad or not _is_bfloat16(weight):
+    """A head is large, so one that the model does not hold packed is read as it lies."""
+    if not isinstance(weight, PackedWeight):
         return products.pack_head(weight, bias)
-    return PackedLinear(weight, bias, [len(weight)], True)
+    return PackedLinear([weight], None if bias is None else [bias], True)
 
 
 def matmul(left: Tensor, right: Tensor, onto: Tensor | None = None) -> Tensor:
     """The twin of `products.matmul`."""
-    (rows, depth), columns = left.shape, right.shape[1]
-    if right.stride(1) != 1 or not depth or len(right) != depth:
+    if isinstance(right, PackedWeight):
+        return multiply(left, right.panels.upright, onto)
+    if right.stride(1) != 1 or not len(right):
         return products.matmul(left, right, onto)
-    narrow, out = right.dtype is torch.bfloat16, left.new_empty(rows, columns) if onto is None else onto
-    assert out.shape == (rows, columns) and out.is_contiguous()
-    sides = address(left), *left.stride(), right.data_ptr() if narrow else address(right), right.stride(0), narrow
-    library().multiply(torch.get_num_threads(), rows, columns, depth, *sides, address(out), onto is not None)
-    return out
+    return multiply(left, Factor.in_rows(right), onto)

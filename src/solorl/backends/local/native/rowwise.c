@@ -1,8 +1,10 @@
 /* The small operations of a decoder layer, each in one pass over its rows. Tensors are dense unless a step is given. */
 
+#include "rowwise.h"
+
 #include "team.h"
 
-#define ROWS_IN_TASK 32
+#define ROWS_IN_TASK 4
 #define EACH_ROW(job, task) for (i64 row = task * ROWS_IN_TASK; row < least(job.rows, (task + 1) * ROWS_IN_TASK); row++)
 
 INLINE float mean_product(const float *a, const float *b, i64 width) {
@@ -105,4 +107,21 @@ void rotate(i64 threads, i64 rows, i64 heads, i64 size, float *inputs, i64 row_s
             const float *cos, const float *sin, i64 direction, float *out) {
     Rotation job = {rows, heads, size, turned, direction, {inputs, row_step, head_step}, cos, sin, out};
     share(threads, parts_of(rows, ROWS_IN_TASK), rotate_rows, &job);
+}
+
+typedef struct {
+    i64 rows, width;
+    const float *first, *second;
+    float *out;
+} Sum;
+
+static void add_rows(const void *job, i64 task) {
+    const Sum s = *(const Sum *)job;
+    EACH_ROW(s, task)
+        for (i64 i = row * s.width, end = i + s.width; i < end; i += LANES)
+            store(s.out + i, load(s.first + i, end - i) + load(s.second + i, end - i), end - i);
+}
+
+void add(i64 threads, i64 rows, i64 width, const float *first, const float *second, float *out) {
+    share(threads, parts_of(rows, ROWS_IN_TASK), add_rows, &(Sum){rows, width, first, second, out});
 }

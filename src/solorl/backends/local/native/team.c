@@ -10,7 +10,8 @@
 #include <time.h>
 
 #define MOST_THREADS 256
-#define PATIENCE 200e-6 /* seconds before a waiting thread sleeps: longer than Python takes between two jobs */
+#define STACK_BYTES (4 << 20) /* tasks keep their blocks there, and some systems would give only 128 KB */
+#define PATIENCE 200e-6       /* seconds before a waiting thread sleeps: longer than Python takes between two jobs */
 
 static struct {
     atomic_bool taken, open;
@@ -79,11 +80,15 @@ static void *help(void *own) {
 static void hire(i64 helpers) {
     sigset_t all, before;
     pthread_t helper;
+    pthread_attr_t roomy;
+    pthread_attr_init(&roomy);
+    pthread_attr_setstacksize(&roomy, STACK_BYTES);
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &before);
-    while (team.helpers < helpers && !pthread_create(&helper, 0, help, (void *)(intptr_t)(team.helpers + 1)))
+    while (team.helpers < helpers && !pthread_create(&helper, &roomy, help, (void *)(intptr_t)(team.helpers + 1)))
         team.helpers++;
     pthread_sigmask(SIG_SETMASK, &before, 0);
+    pthread_attr_destroy(&roomy);
 }
 
 void share(i64 threads, i64 count, void (*task)(const void *, i64), const void *job) {

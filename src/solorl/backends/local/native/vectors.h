@@ -6,16 +6,22 @@
 
 #if defined(__AVX512F__)
 #define LANES 16
+#define ZIP(a, b) ZIP_8(a, b), ZIP_8(a + 4, b + 4)
 #elif defined(__AVX__)
 #define LANES 8
+#define ZIP(a, b) ZIP_8(a, b)
 #else
 #define LANES 4
+#define ZIP(a, b) a, b, a + 1, b + 1
 #endif
+#define ZIP_8(a, b) a, b, a + 1, b + 1, a + 2, b + 2, a + 3, b + 3
 
 #define INLINE static inline __attribute__((always_inline))
 #if defined(__clang__) /* given a number, it would unroll by that before it knows the count */
 #define UNROLLED(index, count) _Pragma("clang loop unroll(full)") for (int index = 0; index < (count); index++)
+#define SHUFFLE(a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
 #else
+#define SHUFFLE(a, b, ...) __builtin_shuffle(a, b, (words){__VA_ARGS__})
 #define UNROLLED(index, count) _Pragma("GCC unroll 16") for (int index = 0; index < (count); index++)
 #endif
 #define LINE 64 /* bytes in a cache line */
@@ -53,6 +59,18 @@ INLINE void store(float *target, floats values, i64 count) {
     floats part;
     if (count >= LANES) memcpy(target, &values, sizeof values);
     else part = values, memcpy(target, &part, 4 * count);
+}
+
+/* Of LANES vectors. Zipping the first half with the second moves one bit of a word's row number to its column. */
+INLINE void transpose(words *square) {
+    UNROLLED(round, __builtin_ctz(LANES)) {
+        words zipped[LANES];
+        UNROLLED(i, LANES / 2) {
+            zipped[2 * i] = SHUFFLE(square[i], square[i + LANES / 2], ZIP(0, LANES));
+            zipped[2 * i + 1] = SHUFFLE(square[i], square[i + LANES / 2], ZIP(LANES / 2, LANES + LANES / 2));
+        }
+        UNROLLED(i, LANES) square[i] = zipped[i];
+    }
 }
 
 /* e^x to float32's rounding, with x held within 60 of zero so that nothing later is subnormal. NaN stays NaN. */
