@@ -22,6 +22,7 @@ lint: .venv/dev
 
 bench: .venv/bench
 	$(BIN)/python benchmarks/against_trl.py
+	$(BIN)/python benchmarks/larger_models.py
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

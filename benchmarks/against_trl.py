@@ -18,10 +18,9 @@ MICRO_BATCHES = {"largest": [8, 16, 32], "gsm8k": [1, 2, 4]}
 STEPS = {"largest": 4, "gsm8k": 3}
 
 
-def machine() -> tuple[float, int, int]:
-    """The best float32 matrix-product rate, and the model's weights in its layers and in its head."""
+def matrix_rate() -> float:
+    """The best rate of torch's float32 matrix products."""
     import torch
-    import transformers
 
     device = "cuda" if torch.cuda.is_available() else "cpu"
     matrix, best = torch.randn(2048, 2048, device=device), float("inf")
@@ -32,17 +31,25 @@ def machine() -> tuple[float, int, int]:
         started = time.perf_counter()
         product()[0, 0].item()
         best = min(best, time.perf_counter() - started)
+    return 2 * 2048**3 / best
+
+
+def needed_operations(steps: list[Any], name: str) -> float:
+    """In a mean step: one forward and one backward product for each distinct prefix and each distinct prediction."""
+    import torch
+    import transformers
+
     with torch.device("meta"):
-        model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.from_pretrained(MODEL))
+        model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.from_pretrained(name))
     layers = sum(weight.numel() for weight in model.base_model.layers.parameters())
-    return 2 * 2048**3 / best, layers, model.get_output_embeddings().weight.numel()
+    head = model.get_output_embeddings().weight.numel()
 
+    def needed(step: list[Any]) -> int:
+        nodes = count_nodes([(*prompt, *sampled[:-1]) for prompt, sampled in step])
+        prompts = [tuple(prompt) for prompt, _ in step]
+        return 4 * (nodes * layers + (nodes - count_nodes(prompts) + len(set(prompts))) * head)
 
-def needed_operations(step: list[Any], layers: int, head: int) -> int:
-    """One forward and one backward product for each distinct prefix, and for each distinct prediction."""
-    nodes = count_nodes([(*prompt, *sampled[:-1]) for prompt, sampled in step])
-    prompts = [tuple(prompt) for prompt, _ in step]
-    return 4 * (nodes * layers + (nodes - count_nodes(prompts) + len(set(prompts))) * head)
+    return fmean(map(needed, steps))
 
 
 def main() -> None:
@@ -71,7 +78,7 @@ def main() -> None:
             (f"{task}, {shape}", f"solorl, {result['kernels']} kernels", result, peer) for shape, result in ours.items()
         ]
 
-    rate, layers, head = machine()
+    rate = matrix_rate()
     versions = ", ".join(f"{name} {metadata.version(name)}" for name in ("torch", "transformers", "peft", "trl"))
     print(f"\n{versions}; matrix products at {rate / 1e9:.0f} GFLOP/s\n")
     print("| workload | trainer | s a step | sample | update | other | tokens | peak GB | against TRL | of the rate |")
@@ -80,7 +87,7 @@ def main() -> None:
         seconds, steps = result["seconds"], result["sequences"]
         parts = [seconds, result["sample"], result["update"], max(0, seconds - result["sample"] - result["update"])]
         tokens = fmean(sum(len(sampled) for _, sampled in step) for step in steps)
-        share = fmean(needed_operations(step, layers, head) for step in steps) / seconds / rate
+        share = needed_operations(steps, MODEL) / seconds / rate
         cells = [workload, trainer, *(f"{part:.2f}" for part in parts), f"{tokens:.0f}"]
         cells += [f"{result['peak_memory'] / 1e9:.2f}", f"{peer['seconds'] / seconds:.1f}x", f"{share:.0%}"]
         print("| " + " | ".join(cells) + " |")
