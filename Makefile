@@ -18,7 +18,7 @@ lint: .venv/dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(CC) -fsyntax-only -Wall -Wextra -Werror src/solorl/backends/local/native/*.c
+	$(CC) -fsyntax-only -Wall -Wextra -Werror src/solorl/engine/kernels/native/*.c
 
 bench: .venv/bench
 	$(BIN)/python benchmarks/against_trl.py

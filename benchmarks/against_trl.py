@@ -9,7 +9,7 @@ from typing import Any
 
 from workloads import MODEL, in_own_process, recipe
 
-from solorl.backends.tree import count_nodes
+from solorl.engine.tree import count_nodes
 
 HERE = Path(__file__).parent
 ROLLOUTS = {"largest": 64, "gsm8k": 16}

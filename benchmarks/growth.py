@@ -74,7 +74,7 @@ def logits() -> None:
     process.tune()
     import torch
 
-    from solorl.backends.local.head import Head
+    from solorl.engine.head import Head
 
     rows, layer = 16 * 1024, torch.nn.Linear(16, 150_000, bias=False)
     hidden, before = torch.randn(rows, 16, requires_grad=True), peak_memory()

@@ -15,7 +15,7 @@ import psutil
 
 import solorl
 from solorl import durable
-from solorl.training.journal import Journal, Sampling
+from solorl.store.journal import Journal, Sampling
 
 ROLLOUTS, REPLAYED = 4, 9
 

@@ -14,8 +14,8 @@ import numpy as np
 import psutil
 from safetensors.numpy import load_file
 
-from solorl.training.journal import Journal
-from solorl.training.loading import load_recipe
+from solorl.recipes.loading import load_recipe
+from solorl.store.journal import Journal
 from solorl.training.loop import Loop
 from solorl.training.session import RunSession, closing
 from solorl.training.setup import Setup
@@ -25,7 +25,7 @@ COLUMNS = ("seconds", "sample_seconds", "update_seconds", "traffic_mb")
 
 
 def open_loop(stack: ExitStack, workers: int, overrides: list[str]) -> Loop:
-    # Both teams stay loaded and take turns, so each worker reserves half of the core that its one thread uses.
+    # Both groups stay loaded and take turns, so each worker reserves half of the core that its one thread uses.
     keys = ["backend.type=ray", "backend.device=cpu", "backend.cpus_per_worker=0.5", f"backend.workers={workers}"]
     setup = Setup(load_recipe("demo", keys + overrides))
     journal = Journal(Path(stack.enter_context(tempfile.TemporaryDirectory())))

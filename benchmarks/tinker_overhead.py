@@ -17,7 +17,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from solorl.errors import InputError
-from solorl.training.loading import load_recipe
+from solorl.recipes.loading import load_recipe
 
 SOLORL = [sys.executable, "-m", "solorl"]
 

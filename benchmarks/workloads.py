@@ -65,8 +65,8 @@ def in_own_process(script: str, job: dict[str, Any]) -> dict[str, Any]:
 
 def time_solorl(table: dict[str, Any]) -> dict[str, Any]:
     """Means over the steps after the first. A step's time runs from the end of the one before: journal included."""
-    from solorl.training.journal import Journal
-    from solorl.training.loading import load_recipe
+    from solorl.recipes.loading import load_recipe
+    from solorl.store.journal import Journal
     from solorl.training.run import Context, train_run
     from solorl.training.setup import Setup
 
@@ -85,7 +85,7 @@ def time_solorl(table: dict[str, Any]) -> dict[str, Any]:
     with tempfile.TemporaryDirectory(dir=runs, prefix="benchmark-") as folder:
         train_run(setup, Path(folder), Context(watch=watch))
         batches = [Journal(Path(folder)).batch(row["step"]) for row in rows]
-    decode = setup.workload.chat.tokenizer.decode
+    decode = setup.task.chat.tokenizer.decode
     return {
         "seconds": (ends[-1] - ends[0]) / (len(ends) - 1),
         "sample": fmean(row["sample_seconds"] for row in rows[1:]),

@@ -14,7 +14,7 @@ from safetensors.numpy import load_file
 from typer.testing import CliRunner
 
 from solorl.cli.main import app
-from solorl.training.loading import known_fields
+from solorl.recipes.loading import known_fields
 from tests import runs
 
 ROOT = Path(__file__).parents[1]

@@ -10,7 +10,7 @@ import typer
 import solorl
 from solorl import results
 from solorl.cli.main import app
-from solorl.training.loading import known_fields
+from solorl.recipes.loading import known_fields
 
 _OWN = "rewards=None, task=None, baseline=None, quiet=False"
 SIGNATURES = {

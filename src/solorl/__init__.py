@@ -8,11 +8,11 @@ if TYPE_CHECKING:
     from solorl.algorithms.baselines.kernel import kernel_baseline
     from solorl.api import check, compare, evaluate, export, train
     from solorl.errors import InputError, RunError, SolorlError, Stopped
+    from solorl.recipes.recipe import Recipe
     from solorl.records import Problem, Rollout
     from solorl.reporting.report import report
     from solorl.tasks.grading import grade
     from solorl.tasks.task import Task
-    from solorl.training.recipe import Recipe
 
 __all__ = [
     "Baseline",
@@ -44,7 +44,7 @@ _MODULES = {
     "reporting.report": ["report"],
     "tasks.grading": ["grade"],
     "tasks.task": ["Task"],
-    "training.recipe": ["Recipe"],
+    "recipes.recipe": ["Recipe"],
 }
 
 

@@ -13,23 +13,23 @@ from solorl import codehash, progress
 from solorl.algorithms.baselines import Baseline
 from solorl.experiments.compare import run_experiment
 from solorl.experiments.plan import arm_setups
-from solorl.experiments.preflight import preflight
-from solorl.experiments.starts import Starts
+from solorl.preflight.run import preflight
+from solorl.recipes.loading import Overrides, RecipeSource, arm_recipe, load_recipe
+from solorl.recipes.recipe import Recipe
 from solorl.reporting.model_card import model_card
 from solorl.reporting.progress import Display
 from solorl.reporting.reading import read_study
 from solorl.reporting.trackers import Trackers, require_installed
 from solorl.reporting.upkeep import Reports
 from solorl.results import CheckResult, ExperimentResult, RunResult
+from solorl.store import folder as folders
 from solorl.tasks.task import Task
-from solorl.training import folder as folders
+from solorl.training.evaluate import evaluate_weights
 from solorl.training.events import Event, Watcher
 from solorl.training.export import export_run, finished_run
-from solorl.training.loading import Overrides, RecipeSource, arm_recipe, load_recipe
-from solorl.training.recipe import Recipe
 from solorl.training.run import Context, train_run
 from solorl.training.setup import Setup
-from solorl.training.standalone import evaluate_weights
+from solorl.training.starts import Starts
 from solorl.training.stopping import Stop
 
 logger = logging.getLogger(__name__)
@@ -142,7 +142,7 @@ def _folder(out: Folder) -> Path:
 
 
 def _noted(setup: Setup) -> Setup:
-    for note in setup.workload.notes:
+    for note in setup.task.notes:
         logger.warning(note)
     return setup
 

@@ -10,6 +10,7 @@ from typing import Any
 from solorl import durable
 from solorl.experiments.verdict import Comparison, verdict_table
 from solorl.reporting.formats import amount, are_fractions, score
+from solorl.store import layout
 
 Block = str | list[list[str]]
 """A paragraph, or a table's rows with its header first."""
@@ -62,7 +63,7 @@ class RunResult(_Printable):
     @property
     def metrics(self) -> list[dict[str, Any]]:
         """The rows of `metrics.jsonl`."""
-        return durable.read_rows(self.folder / "metrics.jsonl")
+        return durable.read_rows(self.folder / layout.METRICS)
 
     def _blocks(self) -> Iterator[Block]:
         summary, fractions = self.summary, are_fractions([self.accuracy, self.accuracy_before])
@@ -79,7 +80,7 @@ class RunResult(_Printable):
             yield [[column, measure.lower(), "items"], *rows]
         if lost := summary.get("lost_rollouts"):
             yield f"{lost:,} rollouts were lost before they reached the journal, and were sampled again."
-        yield f"The report is {self.folder / 'report.html'}."
+        yield f"The report is {self.folder / layout.REPORT}."
 
 
 @dataclass(frozen=True, repr=False)
@@ -110,7 +111,7 @@ class ExperimentResult(_Printable):
         if self.verdict["metric"] == "area":
             yield "The comparisons are of the area under the learning curve."
         yield verdict_table(self.comparisons)
-        yield f"The report is {self.folder / 'report.html'}."
+        yield f"The report is {self.folder / layout.REPORT}."
 
 
 @dataclass(frozen=True, repr=False)

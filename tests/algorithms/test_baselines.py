@@ -13,8 +13,8 @@ from solorl.algorithms.baselines.group import GroupSettings
 from solorl.algorithms.baselines.tfidf import TfidfSettings
 from solorl.algorithms.datums import compute_advantages
 from solorl.errors import InputError, RunError
-from solorl.experiments.reference import reference_advantages
-from solorl.training.loading import load_recipe
+from solorl.preflight.reference import reference_advantages
+from solorl.recipes.loading import load_recipe
 from tests.rollouts import BASELINE_TABLES, UNBIASED, baseline, random_step, rollout, with_reward
 
 EVERY = pytest.mark.parametrize("name", BASELINE_TABLES)

@@ -13,8 +13,8 @@ import solorl
 from solorl.cli.main import app
 from solorl.experiments.compare import run_experiment
 from solorl.experiments.evidence import judge
+from solorl.recipes.loading import load_recipe
 from solorl.results import ExperimentResult
-from solorl.training.loading import load_recipe
 from solorl.training.run import Context
 from solorl.training.stopping import Stop
 from tests import runs

@@ -1,8 +1,8 @@
 import pytest
 
 from solorl.experiments.plan import make_plan
+from solorl.recipes.loading import load_recipe
 from solorl.records import fingerprint
-from solorl.training.loading import load_recipe
 from tests import runs
 
 ARMS = {"groups": {"group_size": 4, "baseline.type": "group"}, "kernel": {}}
@@ -61,5 +61,5 @@ def test_steps_follow_from_equal_rollouts(plan, overrides, steps):
 def test_arms_share_their_data_unless_they_change_it(plan):
     made = plan({"arms.asked.task.instruction": "Think.", "experiment.seeds": [3, 1]})
     groups, kernel, asked = made.setups.values()
-    assert groups[0].workload is kernel[1].workload is not asked[0].workload
+    assert groups[0].task is kernel[1].task is not asked[0].task
     assert [setup.recipe.seed for setup in asked] == [3, 1]

@@ -13,7 +13,7 @@ from safetensors.numpy import load_file
 import solorl
 from solorl.durable import read_sealed
 from solorl.experiments.evidence import judge
-from solorl.training.journal import Journal
+from solorl.store.journal import Journal
 from tests import runs
 from tests.reporting.pages import Page
 from tests.server import client, serving

@@ -6,12 +6,12 @@ import pytest
 
 from solorl import plugins
 from solorl.experiments.plan import make_plan
-from solorl.experiments.starts import start_name
+from solorl.recipes.loading import load_recipe
 from solorl.records import derive_seed, fingerprint
 from solorl.tasks.generators import generate
 from solorl.training.evaluation import Evaluator
-from solorl.training.loading import load_recipe
 from solorl.training.setup import Setup
+from solorl.training.starts import start_name
 
 RECIPE = Path(__file__).with_name("files") / "recipe.toml"
 IDENTITIES = {
@@ -65,7 +65,7 @@ def test_the_names_of_the_start_the_data_and_the_evaluator():
         "8 problems, 72b88c4cd75a4733",
         "4 problems, 9d44c4e2110cfb54",
     )
-    assert setup.workload.train[0].id == "f59b62a0ca189402"
+    assert setup.task.train[0].id == "f59b62a0ca189402"
 
 
 def test_the_terms_of_a_plan():

@@ -8,7 +8,7 @@ from typing import ClassVar
 
 from solorl.backends.local.settings import LocalSettings
 from solorl.records import derive_seed, fingerprint
-from solorl.training.journal import Journal
+from solorl.store.journal import Journal
 
 SAMPLE_LOG = "SOLORL_TEST_SAMPLE_LOG"
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from solorl.experiments.compare import run_experiment
-from solorl.training.loading import load_recipe
+from solorl.recipes.loading import load_recipe
 from solorl.training.run import Context, train_run
 from solorl.training.setup import Setup
 from tests import runs

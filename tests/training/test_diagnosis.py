@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 import solorl
+from solorl.recipes.loading import load_recipe
 from solorl.records import Score
 from solorl.training.diagnosis import Conditions, Diagnosis, judge_evaluation
-from solorl.training.loading import load_recipe
 from solorl.training.setup import Setup
 from tests import runs
 from tests.rollouts import rollout

@@ -6,8 +6,8 @@ import pytest
 import solorl
 from solorl import durable
 from solorl.errors import InputError
+from solorl.recipes.loading import load_recipe
 from solorl.training.evaluation import Evaluator, pass_at
-from solorl.training.loading import load_recipe
 from solorl.training.setup import Setup
 from tests import runs
 from tests.training.folders import killed, train, untouched

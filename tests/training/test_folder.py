@@ -13,7 +13,7 @@ from tests.training.folders import ARMS, compare, read, results, train, untouche
 
 HOLD = """
 import pathlib, sys
-from solorl.training.folder import claim
+from solorl.store.folder import claim
 with claim(pathlib.Path(sys.argv[1]), sys.argv[2]):
     print("held", flush=True)
     sys.stdin.read()

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import solorl
-from solorl.training.journal import Journal
+from solorl.store.journal import Journal
 from tests import runs
 from tests.reporting.pages import Page
 from tests.training.folders import files, read

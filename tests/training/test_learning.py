@@ -20,7 +20,7 @@ from solorl.backends.protocol import Update
 from solorl.backends.settings import Blueprint, OptimizerSettings
 from solorl.errors import InputError, RunError
 from solorl.models.settings import ModelSettings
-from solorl.training.journal import Journal
+from solorl.store.journal import Journal
 from tests import runs, tiny
 from tests.rollouts import BASELINE_TABLES, rollout
 

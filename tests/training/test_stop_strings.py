@@ -7,9 +7,9 @@ import pytest
 
 import solorl
 from solorl.errors import InputError
+from solorl.recipes.loading import arm_recipe, load_recipe
+from solorl.store.journal import Journal
 from solorl.training.evaluation import Evaluator
-from solorl.training.journal import Journal
-from solorl.training.loading import arm_recipe, load_recipe
 from solorl.training.setup import Setup
 from tests import runs
 from tests.training.folders import killed, results, train

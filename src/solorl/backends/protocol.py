@@ -5,48 +5,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, Protocol
 
-from solorl.records import Datum, Features, Loss, Record, StopReason, Tokens
+from solorl.records import Datum, Decoding, Loss, Request, Sample
+
+__all__ = ["Decoding", "Learner", "Request", "Sample", "Sampler", "Status", "Update", "UpdateResult"]
 
 Status = Literal["success", "errored", "interrupted"]
-
-
-@dataclass(frozen=True, slots=True)
-class Request(Record):
-    """One rollout to sample. Its seed alone decides its random numbers, whatever else is in the batch."""
-
-    prompt_ids: Tokens
-    seed: int
-
-
-@dataclass(frozen=True, slots=True)
-class Decoding(Record):
-    """How to sample a batch: from the full softmax at `temperature`, or the argmax at 0."""
-
-    max_tokens: int
-    temperature: float
-    stop_ids: Tokens
-    prompt_logprob: bool = False
-    """Whether to fill `Features.prompt_logprob`."""
-    state_positions: tuple[int, ...] = ()
-    """The sampled tokens, counted from 0, before which `Features.states` gets the hidden state."""
-    for_update: bool = False
-    """An update on these samples follows, so their activations are worth keeping."""
-    stop_texts: tuple[str, ...] = ()
-    """A sample also stops with the token that completes one of these in its own text."""
-
-    def to_json(self) -> dict[str, Any]:
-        """Without stop strings, this is the record that every release reads."""
-        return {key: value for key, value in Record.to_json(self).items() if key != "stop_texts" or value}
-
-
-@dataclass(frozen=True, slots=True)
-class Sample:
-    """Sampled ids, the stop token included, and their log-probabilities at the sampling temperature (1 for 0)."""
-
-    sampled_ids: Tokens
-    logprobs: tuple[float, ...]
-    stop_reason: StopReason
-    features: Features = Features()
 
 
 @dataclass(frozen=True, slots=True)

@@ -16,6 +16,6 @@ def recipes(incomplete: str) -> list[str]:
 
 
 def keys(incomplete: str) -> list[str]:
-    from solorl.training.loading import known_fields
+    from solorl.recipes.loading import known_fields
 
     return [f"{key}=" for key in known_fields() if key.startswith(incomplete)]

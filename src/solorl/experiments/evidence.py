@@ -12,16 +12,13 @@ from solorl.errors import InputError, RunError
 from solorl.experiments.scores import Scores
 from solorl.experiments.verdict import Comparison, decide
 from solorl.records import fingerprint
-from solorl.training.budgets import SPENT
-from solorl.training.folder import read_manifest
-from solorl.training.standing import evaluation_path
+from solorl.store import layout
+from solorl.store.budgets import SPENT
+from solorl.store.folder import read_manifest
+from solorl.store.layout import evaluation_path, run_folder
 
 Terms = Mapping[str, Any]
 _REPORTED = (*SPENT.values(), "distinct_problems", "accuracy_before", "accuracy")
-
-
-def run_folder(experiment: Path, arm: str, seed: int) -> Path:
-    return experiment / arm / f"seed-{seed}"
 
 
 def judge(folder: Path | str) -> dict[str, Any]:
@@ -69,7 +66,7 @@ def _read_plan(folder: Path) -> dict[str, Any]:
     if plan is None or plan["kind"] != "experiment":
         raise InputError(f"{folder} holds no experiment. Give the --out of a `solorl compare`.")
     if plan.get("hash") != fingerprint(plan.get("terms")):
-        raise InputError(f"{folder / 'plan.json'} no longer matches its hash. Undo the edit, and change the recipe.")
+        raise InputError(f"{folder / layout.PLAN} no longer matches its hash. Undo the edit, and change the recipe.")
     return plan
 
 
@@ -87,13 +84,13 @@ class _Run:
     def __init__(self, folder: Path, arm: str, terms: Terms) -> None:
         self.folder, self.arm, self.terms = folder, arm, terms
         self.unit, self.amount = SPENT[terms["budget"]["unit"]], terms["budget"]["amount"]
-        self.summary = durable.read_derived(folder / "summary.json")
+        self.summary = durable.read_derived(folder / layout.SUMMARY)
         if self.summary.get(self.unit, 0) < self.amount:
             raise RunError(f"{folder} is not complete, so there is no verdict. Run `solorl compare` again to finish.")
 
     def scores(self) -> Scores:
         """The plan has checked that the arms share their items and grader, so no evaluator's id is passed on."""
-        path = self.folder / "eval.jsonl"
+        path = self.folder / layout.EVALUATION
         final = self._values(path, "Remove it, and run the same `solorl compare`.")
         return Scores(str(path), self._areas(final) if self.terms["metric"] == "area" else final)
 
@@ -113,9 +110,9 @@ class _Run:
         way_out = 'The weights of that step are gone: use experiment.metric = "accuracy", or train in another --out.'
         points = [*(self._values(evaluation_path(self.folder, step), way_out) for step in steps), final]
         curves = np.array([[point[item] for item in final] for point in points], float)  # [evaluations, items]
-        rows = durable.read_rows(self.folder / "metrics.jsonl")
+        rows = durable.read_rows(self.folder / layout.METRICS)
         if len(rows) != self.summary["steps"]:
-            raise RunError(f"{self.folder / 'metrics.jsonl'} lacks steps. Run `solorl compare` again to rebuild it.")
+            raise RunError(f"{self.folder / layout.METRICS} lacks steps. Run `solorl compare` again to rebuild it.")
         places = np.cumsum([0.0, *(row[self.unit] for row in rows)])[[*steps, -1]]
         # The last step may overshoot the budget, by another amount in each arm.
         curves[-1] -= (curves[-1] - curves[-2]) * (places[-1] - self.amount) / (places[-1] - places[-2])

@@ -8,13 +8,16 @@ from solorl import codehash, durable
 from solorl.errors import InputError
 from solorl.experiments.evidence import compare_scores
 from solorl.experiments.scores import Scores
+from solorl.recipes.identity import changes
+from solorl.recipes.loading import arm_recipe
+from solorl.recipes.recipe import BudgetSettings, Recipe
 from solorl.records import fingerprint
-from solorl.tasks.workload import Workload
+from solorl.store import layout
+from solorl.store.folder import FORMATS, now
+from solorl.store.journal import Journal
+from solorl.tasks.prepared import PreparedTask
 from solorl.training.evaluation import Evaluator
-from solorl.training.folder import FORMAT, now
-from solorl.training.loading import arm_recipe
-from solorl.training.recipe import BudgetSettings, Recipe
-from solorl.training.setup import Setup, changes, load_workload
+from solorl.training.setup import Setup, prepare_task
 
 
 @dataclass(frozen=True)
@@ -90,17 +93,17 @@ def _setups(recipe: Recipe, seeds: list[int]) -> dict[str, list[Setup]]:
     """Every run, made ready. Arms with the same task and model read their data once."""
     budget = _budget(recipe)
     recipes = {arm: [_on_budget(recipe, arm, seed, budget) for seed in seeds] for arm in recipe.arms}
-    workloads: list[tuple[Any, Workload]] = []
+    tasks: list[tuple[Any, PreparedTask]] = []
 
-    def workload(arm: str) -> Workload:
+    def task(arm: str) -> PreparedTask:
         own = recipes[arm][0]
         key = [recipe.arms[arm].get(name) for name in ("task", "evaluation", "curriculum")]
         key += [own.model.name, own.model.tokenizer, own.sampling.max_tokens]
-        if not (known := [made for other, made in workloads if other == key]):
-            workloads.append((key, load_workload(own)))
-        return known[0] if known else workloads[-1][1]
+        if not (known := [made for other, made in tasks if other == key]):
+            tasks.append((key, prepare_task(own)))
+        return known[0] if known else tasks[-1][1]
 
-    return {arm: [Setup(each, workload(arm)) for each in recipes[arm]] for arm in recipes}
+    return {arm: [Setup(each, task(arm)) for each in recipes[arm]] for arm in recipes}
 
 
 def _budget(recipe: Recipe) -> BudgetSettings:
@@ -131,8 +134,8 @@ def _on_budget(recipe: Recipe, arm: str, seed: int, budget: BudgetSettings) -> R
 
 def record_plan(folder: Path, plan: Plan, stored: dict[str, Any] | None) -> dict[str, Any]:
     """Write `plan.json`. Changes that come once training has begun are kept, for the verdict."""
-    record: dict[str, Any] = {"format": FORMAT, "kind": "experiment", "created": now(), "changes": []}
-    if stored and any(folder.glob("*/seed-*/journal/*")):
+    record: dict[str, Any] = {"format": FORMATS["experiment"], "kind": "experiment", "created": now(), "changes": []}
+    if stored and any(not Journal(run).empty for run in layout.run_folders(folder)):
         record, changed = stored, _changes(stored["terms"], plan.terms)
         if stored["hash"] != fingerprint(stored["terms"]):
             changed.append("plan.json was edited")
@@ -140,7 +143,7 @@ def record_plan(folder: Path, plan: Plan, stored: dict[str, Any] | None) -> dict
             record["changes"].append({"time": now(), "from_hash": stored["hash"], "what": changed})
     record |= {"hash": fingerprint(plan.terms), "terms": plan.terms, "recipe": plan.recipe.to_json()}
     record["code_hashes"] = codehash.version_in_use()
-    durable.write_json(folder / "plan.json", record)
+    durable.write_json(folder / layout.PLAN, record)
     return record
 
 

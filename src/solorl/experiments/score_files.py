@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from solorl.errors import InputError
+from solorl.store import layout
 from solorl.tasks.files.layout import find
 from solorl.tasks.files.numbers import number_text
 from solorl.tasks.files.options import FileOptions
@@ -43,7 +44,7 @@ class ScoreRow(NamedTuple):
 def score_rows(path: Path) -> tuple[list[ScoreRow], list[str]]:
     """Every row, and notes on what was guessed or left out."""
     if path.is_dir():
-        raise InputError(f"{path} is a folder. Name a score file, such as {path / 'eval.jsonl'}.")
+        raise InputError(f"{path} is a folder. Name a score file, such as {path / layout.EVALUATION}.")
     if not path.is_file():
         raise InputError(f"There is no file {path}. Name a saved JSONL or CSV file of scores.")
     reading = Reading(FileOptions(prompt_column="item_id", answer_column="value"), "test", True, COLUMNS)

@@ -116,7 +116,8 @@ def load_model(settings: ModelSettings, dtype: Any, hold: Callable[[Any], Any] |
                 config = _fitted_to_tokenizer(model.config, settings)
                 model.generation_config = transformers.GenerationConfig.from_model_config(config)
             return model
-        load, options = transformers.AutoModelForCausalLM.from_pretrained, {"output_loading_info": True}
+        load = transformers.AutoModelForCausalLM.from_pretrained
+        options: dict[str, Any] = {"output_loading_info": True}
         # In their stored type, weights are only fetched and mapped, which takes no memory.
         model, info = load(settings.name, dtype="auto" if hold else dtype, trust_remote_code=False, **options)
         if hold and not getattr(model, "is_quantized", False) and (files := _safetensors_files(settings.name)):

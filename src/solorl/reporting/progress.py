@@ -17,7 +17,7 @@ from rich.text import Text
 
 from solorl import progress
 from solorl.reporting.formats import duration, printable, score
-from solorl.training.budgets import SPENT
+from solorl.store.budgets import SPENT
 from solorl.training.events import Event
 
 SILENT_SECONDS = 20.0

@@ -11,8 +11,9 @@ from typing import Any, TypeVar
 from solorl import durable
 from solorl.errors import InputError
 from solorl.reporting.formats import are_fractions
-from solorl.training.budgets import SPENT
-from solorl.training.folder import FAILURE, read_manifest
+from solorl.store import layout
+from solorl.store.budgets import SPENT
+from solorl.store.folder import read_manifest
 
 T = TypeVar("T")
 Rows = list[dict[str, Any]]
@@ -98,16 +99,16 @@ def read_study(folder: Path) -> Study:
     arms = {
         arm: [_read_planned(folder, arm, seed, terms["budget"]) for seed in terms["seeds"]] for arm in terms["arms"]
     }
-    preflight, verdict = durable.read_derived(folder / "preflight.json"), durable.read_derived(folder / "verdict.json")
+    preflight, verdict = durable.read_derived(folder / layout.PREFLIGHT), durable.read_derived(folder / layout.VERDICT)
     preflight = preflight if preflight.get("arms") == terms["arms"] else {}
     supported = verdict.get("plan_hash") == manifest["hash"] and _bears_out(arms, verdict)
-    failure = durable.read_derived(folder / FAILURE)
+    failure = durable.read_derived(folder / layout.FAILURE)
     return Study("experiment", recipe, arms, manifest, preflight, verdict if supported else {}, failure)
 
 
 def _read_planned(experiment: Path, arm: str, seed: int, budget: dict[str, Any]) -> RunFiles:
     """A damaged run is shown as a failed one, so that the others can still be seen."""
-    folder = experiment / arm / f"seed-{seed}"
+    folder = layout.run_folder(experiment, arm, seed)
     try:
         return _read_run(folder, arm, seed, budget)
     except durable.Damaged as error:
@@ -115,25 +116,24 @@ def _read_planned(experiment: Path, arm: str, seed: int, budget: dict[str, Any])
 
 
 def _read_run(folder: Path, arm: str, seed: int, budget: dict[str, Any] | None = None) -> RunFiles:
-    manifest, summary = read_manifest(folder) or {}, durable.read_derived(folder / "summary.json")
-    final_rows = durable.read_rows(folder / "eval.jsonl")
+    manifest, summary = read_manifest(folder) or {}, durable.read_derived(folder / layout.SUMMARY)
+    final_rows = durable.read_rows(folder / layout.EVALUATION)
     short = summary and budget and summary[SPENT[budget["unit"]]] < budget["amount"]
     if short or len(final_rows) != summary.get("eval_items"):
         summary, final_rows = {}, []
-    rows = durable.read_rows(folder / "metrics.jsonl")
+    rows = durable.read_rows(folder / layout.METRICS)
     metrics = {key: [row.get(key) for row in rows] for key in dict.fromkeys(key for row in rows for key in row)}
     accuracies = read_accuracies(folder, manifest, len(rows), _MOST_EVALUATIONS)
-    failure = durable.read_derived(folder / FAILURE)
+    failure = durable.read_derived(folder / layout.FAILURE)
     return RunFiles(folder, arm, seed, manifest, metrics, accuracies, summary, final_rows, failure)
 
 
 def read_accuracies(folder: Path, manifest: dict[str, Any], steps: int, most: int | None = None) -> dict[int, float]:
     """Accuracy by step, up to `steps`. An evaluation that was cut short is left out."""
-    files = {int(file.stem): file for file in (folder / "evaluations").glob("*.jsonl") if file.stem.isdecimal()}
-    evaluated = sorted(step for step in files if step <= steps)
+    evaluated = [step for step in layout.evaluated_steps(folder) if step <= steps]
     accuracies = {}
     for step in spread(evaluated, most or len(evaluated)) if manifest else ():
-        rows = durable.read_rows(files[step])
+        rows = durable.read_rows(layout.evaluation_path(folder, step))
         if manifest["identity_parts"]["task.eval"].startswith(f"{len(rows)} problems"):
             accuracies[step] = mean([row["value"] for row in rows])
     return accuracies
@@ -143,7 +143,7 @@ def read_rollouts(folder: Path, step: int) -> Rows:
     """A step's rollouts, each with its `advantages`; none if the run was copied without its journal."""
     try:
         # As plain JSON: `Journal` would load NumPy and pydantic, which take longer than the whole report.
-        batch = durable.read_sealed(folder / "journal" / f"{step:06d}.prepare")
+        batch = durable.read_sealed(folder / layout.JOURNAL / f"{step:06d}.prepare")
     except FileNotFoundError:
         return []
     return [row | {"advantages": values} for row, values in zip(batch["rollouts"], batch["advantages"], strict=True)]

@@ -13,8 +13,9 @@ from solorl.errors import RunError
 from solorl.reporting import charts, recipe_text, tables, viewer
 from solorl.reporting.formats import amount, score
 from solorl.reporting.reading import Study, read_study
+from solorl.store import layout
 
-NAME = "report.html"
+NAME = layout.REPORT
 _PAGE = Path(__file__).with_name("page")
 
 

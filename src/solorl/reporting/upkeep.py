@@ -7,6 +7,7 @@ from pathlib import Path
 
 from solorl.errors import InputError
 from solorl.reporting.report import NAME, report
+from solorl.store import layout
 from solorl.training.events import Event
 
 logger = logging.getLogger(__name__)
@@ -35,10 +36,10 @@ class Reports:
         try:
             yield
         except Exception as error:
-            if self._begun or (not isinstance(error, InputError) and (self.root / "plan.json").exists()):
+            if self._begun or (not isinstance(error, InputError) and (self.root / layout.PLAN).exists()):
                 _write(self.root)
             raise
-        for summary in self.root.glob("*/seed-*/summary.json"):
+        for summary in filter(Path.exists, (run / layout.SUMMARY for run in layout.run_folders(self.root))):
             if not summary.with_name(NAME).exists():
                 _write(summary.parent)
         _write(self.root)

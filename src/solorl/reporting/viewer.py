@@ -6,6 +6,7 @@ from typing import Any
 
 from solorl import durable
 from solorl.reporting.reading import Rows, RunFiles, Study, mean, read_rollouts, spread
+from solorl.store import layout
 
 _ROLLOUT_BYTES, _ITEM_BYTES = 3_500_000, 2_000_000
 _STEPS_IN_ALL, _STEPS_A_RUN = 240, 40
@@ -83,7 +84,7 @@ def _sides(study: Study) -> dict[str, list[dict[str, dict[str, Any]]]]:
         sides = {arm: [runs[index].final_rows for runs in seeds] for index, arm in enumerate(study.arms) if seeds}
     else:
         (run,) = study.runs
-        before = durable.read_rows(run.folder / "evaluations" / "000000.jsonl")
+        before = durable.read_rows(layout.evaluation_path(run.folder, 0))
         sides = {"before": [before], "after": [run.final_rows]} if study.kind == "run" else {"model": [run.final_rows]}
     return {side: [{row["item_id"]: row for row in rows} for rows in seeds] for side, seeds in sides.items()}
 

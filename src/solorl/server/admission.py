@@ -4,14 +4,13 @@ import secrets
 from pathlib import Path
 
 from solorl.algorithms.losses import BOUNDS
-from solorl.backends.local.hosting import Host
 from solorl.backends.protocol import Decoding
-from solorl.backends.tinker import wire
-from solorl.backends.tinker.jobs import Drawing, Scoring
 from solorl.errors import InputError
 from solorl.records import Tokens, derive_seed
-from solorl.server import schemas
+from solorl.server import schemas, wire
 from solorl.server.batching import SampleCall
+from solorl.server.hosting import Host
+from solorl.server.jobs import ForwardRequest, SamplingParams
 from solorl.server.limits import Limits, too_large
 
 _MOST_SAMPLES, _LONGEST_STOP = 1024, 1024
@@ -43,7 +42,7 @@ class Admission:
         if tokens > self.limits.request_tokens:
             raise too_large("Tokens in one request", tokens, self.limits.request_tokens)
 
-    def scoring(self, body: bytes) -> Scoring:
+    def scoring(self, body: bytes) -> ForwardRequest:
         scoring = wire.read_scoring(body, BOUNDS)
         self._total(sum(len(example.inputs) for example in scoring.examples))
         for example in scoring.examples:
@@ -53,7 +52,7 @@ class Admission:
                 self._sequence(example.prompt_ids, scoring.sampled_max_tokens)
         return scoring
 
-    def sample(self, request_id: str, body: schemas.Sample, for_update: bool) -> tuple[Drawing, SampleCall]:
+    def sample(self, request_id: str, body: schemas.Sample, for_update: bool) -> tuple[SamplingParams, SampleCall]:
         params, prompt = body.sampling_params, tuple(token for chunk in body.prompt.chunks for token in chunk.tokens)
         max_tokens = params.max_tokens or max(1, self.longest - len(prompt))
         self._sequence(prompt, max_tokens)
@@ -71,5 +70,5 @@ class Admission:
         seed = seed_from(params.seed)
         seeds = [seed, *(derive_seed(seed, number) for number in range(1, body.num_samples))]
         scored = min(len(prompt) - 1, body.prompt_logprobs_last_n or len(prompt)) if body.prompt_logprobs else None
-        drawing = Drawing(decoding, params.top_k, params.top_p)
+        drawing = SamplingParams(decoding, params.top_k, params.top_p)
         return drawing, SampleCall(request_id, body.seq_id, prompt, seeds, scored)

@@ -12,9 +12,9 @@ from fastapi.responses import JSONResponse, Response
 from pydantic import ValidationError
 from starlette.requests import ClientDisconnect
 
-from solorl.backends.tinker import dialect, wire
+from solorl.backends.tinker import dialect
 from solorl.errors import InputError
-from solorl.server import schemas
+from solorl.server import schemas, wire
 from solorl.server.limits import Refusal, too_large
 from solorl.server.service import Json, Service
 

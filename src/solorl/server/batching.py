@@ -6,12 +6,12 @@ import time
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from solorl.backends.local.hosting import Adapter, Host, Snapshot
 from solorl.backends.protocol import Request
-from solorl.backends.tinker import wire
 from solorl.backends.tinker.dialect import LARGEST_BATCH
-from solorl.backends.tinker.jobs import Drawing
 from solorl.records import Tokens
+from solorl.server import wire
+from solorl.server.hosting import Adapter, Host, Snapshot
+from solorl.server.jobs import SamplingParams
 from solorl.server.results import Results, Worker
 
 _QUIET_SECONDS, _LONGEST_SECONDS = 0.05, 2.0
@@ -53,15 +53,15 @@ class _Queue:
 class Batcher:
     def __init__(self, host: Host, worker: Worker, results: Results) -> None:
         self.host, self.worker, self.results = host, worker, results
-        self._queues: dict[tuple[Sampler, Drawing], _Queue] = {}
+        self._queues: dict[tuple[Sampler, SamplingParams], _Queue] = {}
 
-    def add(self, sampler: Sampler, drawing: Drawing, call: SampleCall) -> None:
+    def add(self, sampler: Sampler, drawing: SamplingParams, call: SampleCall) -> None:
         queue = self._queues.setdefault((sampler, drawing), _Queue())
         queue.calls.append(call)
         queue.arrival.set()
         queue.task = queue.task or asyncio.create_task(self._serve(sampler, drawing, queue))
 
-    async def _serve(self, sampler: Sampler, drawing: Drawing, queue: _Queue) -> None:
+    async def _serve(self, sampler: Sampler, drawing: SamplingParams, queue: _Queue) -> None:
         while queue.calls:
             await self.worker.run(lambda: None)  # while earlier work runs, more can join
             await self._gather(sampler, queue)
@@ -84,7 +84,7 @@ class Batcher:
                     async with asyncio.timeout(quiet):
                         await queue.arrival.wait()
 
-    def _decode(self, sampler: Sampler, drawing: Drawing, batch: list[SampleCall]) -> list[bytes] | None:
+    def _decode(self, sampler: Sampler, drawing: SamplingParams, batch: list[SampleCall]) -> list[bytes] | None:
         if sampler.closed:
             return None
         requests = [Request(call.prompt, seed) for call in batch for seed in call.seeds]

@@ -71,7 +71,7 @@ def load_service(model: str, state: Path, limits: Limits) -> "Service":
     settings = ModelSettings(name=model)
     process.tune()
     pretrained.load_config(settings)
-    from solorl.backends.local.hosting import Host
+    from solorl.server.hosting import Host
     from solorl.server.service import Service
     from solorl.server.store import Store
 

@@ -9,12 +9,12 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from solorl.backends.local.hosting import Adapter, Host, Snapshot
-from solorl.backends.tinker import dialect, wire
+from solorl.backends.tinker import dialect
 from solorl.errors import BackendError, InputError
-from solorl.server import schemas
+from solorl.server import schemas, wire
 from solorl.server.admission import Admission, seed_from
 from solorl.server.batching import Batcher, Sampler
+from solorl.server.hosting import Adapter, Host, Snapshot
 from solorl.server.limits import Limits, Refusal, lost, saturated
 from solorl.server.ordering import Order
 from solorl.server.results import Reply, Results, Worker

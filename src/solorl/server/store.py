@@ -12,9 +12,9 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from solorl import durable
-from solorl.backends.local.hosting import WEIGHTS_FILE, Adapter, Snapshot
 from solorl.errors import InputError
-from solorl.training.checkpoints import is_sound, write_checkpoint
+from solorl.server.hosting import WEIGHTS_FILE, Adapter, Snapshot
+from solorl.store.checkpoints import is_sound, write_checkpoint
 
 _NAME = r"[A-Za-z0-9_][A-Za-z0-9_.=+-]{0,127}"
 _PATH = re.compile(rf"tinker://([0-9a-f]{{32}}):train:([0-9]{{1,19}})/(weights|sampler_weights)/({_NAME})")

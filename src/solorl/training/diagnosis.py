@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from solorl.records import Rollout
-from solorl.training.journal import Batch
+from solorl.store.journal import Batch
 from solorl.training.setup import Setup
 
 _WINDOW = 128
@@ -46,14 +46,14 @@ class Conditions:
 
     @classmethod
     def of(cls, setup: Setup) -> "Conditions":
-        recipe, workload = setup.recipe, setup.workload
-        weights = workload.settings.reward_weights
+        recipe, task = setup.recipe, setup.task
+        weights = task.settings.reward_weights
         # The scale of a user's own reward is unknown, so there any difference counts.
-        slight = _SLIGHT * abs(weights.get("math", weights.get("think_accuracy", 1.0))) * workload.wants_a_box
+        slight = _SLIGHT * abs(weights.get("math", weights.get("think_accuracy", 1.0))) * task.wants_a_box
         return cls(
             recipe.sampling.max_tokens,
             recipe.sampling.temperature,
-            workload.needs_ending,
+            task.needs_ending,
             recipe.loss.mask_truncated,
             recipe.baseline.type == "group",
             slight,

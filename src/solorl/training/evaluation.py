@@ -11,7 +11,7 @@ from solorl import durable
 from solorl.backends.protocol import Decoding, Request
 from solorl.errors import InputError
 from solorl.records import Reply, Score, derive_seed, fingerprint
-from solorl.tasks.workload import Prompt, question_of
+from solorl.tasks.prepared import Prompt, question_of
 from solorl.training.session import Session
 from solorl.training.setup import Setup
 
@@ -20,18 +20,18 @@ Rows = list[dict[str, Any]]
 
 class Evaluator:
     def __init__(self, setup: Setup) -> None:
-        self.workload, self.recipe = setup.workload, setup.recipe
-        self.problems = list(self.workload.eval)
+        self.task, self.recipe = setup.task, setup.recipe
+        self.problems = list(self.task.eval)
         sampling = self.recipe.sampling
-        self.decoding = Decoding(sampling.max_tokens, 0.0, self.workload.stop_ids, stop_texts=tuple(sampling.stop))
+        self.decoding = Decoding(sampling.max_tokens, 0.0, self.task.stop_ids, stop_texts=tuple(sampling.stop))
         items = [(problem.id, problem.reference) for problem in self.problems]
-        self.items_id = fingerprint([items, self.workload.grader_identity()])
+        self.items_id = fingerprint([items, self.task.grader_identity()])
         """Equal where scores can be paired: the same items under the same grader."""
         # Messages and not ids, so that two models with their own tokenizers can share an evaluator.
-        prompts = [self.workload.messages(problem) for problem in self.problems]
-        task = self.workload.settings
+        prompts = [self.task.messages(problem) for problem in self.problems]
+        task = self.task.settings
         parts: list[Any] = [self.items_id, prompts, task.prefill, task.thinking, "greedy", self.decoding.max_tokens]
-        if self.workload.rewards.columns is None:  # a user's reward may grade by any column
+        if self.task.rewards.columns is None:  # a user's reward may grade by any column
             parts.append([problem.columns for problem in self.problems])
         if sampling.stop:
             parts.append({"stop": sampling.stop})
@@ -109,7 +109,7 @@ class Evaluator:
             session.stop.check()
             # Batches keep their bounds on resuming, since rounding, and so a near tie, depends on the batch.
             start = len(rows) - len(rows) % size
-            prompts = [self.workload.prompt(problem) for problem in self.problems[start : start + size]]
+            prompts = [self.task.prompt(problem) for problem in self.problems[start : start + size]]
             answers = self._answer(session, prompts, decoding, samples)
             new = [describe(answers[n * samples : (n + 1) * samples]) for n in range(len(rows) - start, len(prompts))]
             durable.append_rows(path, new)
@@ -126,9 +126,9 @@ class Evaluator:
         sampled = session.call(lambda learner: learner.sample(requests, decoding))
         each = [prompt for prompt in prompts for _ in range(samples)]
         replies = [
-            self.workload.reply(p, s.sampled_ids, s.stop_reason == "stop") for p, s in zip(each, sampled, strict=True)
+            self.task.reply(p, s.sampled_ids, s.stop_reason == "stop") for p, s in zip(each, sampled, strict=True)
         ]
-        return list(zip(each, replies, self.workload.rewards.score(replies), strict=True))
+        return list(zip(each, replies, self.task.rewards.score(replies), strict=True))
 
     def summarize(self, rows: Rows, sampled: Rows) -> dict[str, Any]:
         summary: dict[str, Any] = {"accuracy": accuracy(rows), "eval_items": len(rows), "evaluator_id": self.id}

@@ -11,31 +11,32 @@ from solorl.backends.settings import Blueprint, OptimizerSettings
 from solorl.errors import InputError, RunError
 from solorl.models import pretrained
 from solorl.models.settings import ModelSettings
-from solorl.training.folder import read_manifest
+from solorl.store import layout
+from solorl.store.folder import read_manifest
 
 _STAGE = ".solorl-export" + durable.PARTIAL
 
 
 def finished_run(given: Path) -> Path:
     """The run that `given` is, or whose `final/` it is. Any folder without weights to export is refused."""
-    folder = given.resolve().parent if given.resolve().name == "final" and not read_manifest(given) else given
+    folder = given.resolve().parent if given.resolve().name == layout.FINAL and not read_manifest(given) else given
     manifest = read_manifest(folder)
     if manifest and manifest["kind"] == "experiment":
         terms = manifest["terms"]
-        example = folder / next(iter(terms["arms"])) / f"seed-{terms['seeds'][0]}"
+        example = layout.run_folder(folder, next(iter(terms["arms"])), terms["seeds"][0])
         raise InputError(f"{given} is an experiment. Give one of its runs, such as {example}.")
     if not manifest or manifest["kind"] != "run":
         found = "holds no run" if given.is_dir() else "is no folder"
         raise InputError(f"{given} {found}. Give the --out of a `solorl train`, or the final/ folder in it.")
-    if not all((folder / name).exists() for name in ("summary.json", "eval.jsonl", "final")):
+    if not all((folder / name).exists() for name in (layout.SUMMARY, layout.EVALUATION, layout.FINAL)):
         raise InputError(f"{folder} is not finished. Run the command that started it again, and then export it.")
-    if not any((folder / "final").glob("*.safetensors")):
+    if not any((folder / layout.FINAL).glob("*.safetensors")):
         if manifest["recipe"]["backend"]["type"] == "tinker":
             raise InputError(
                 f"The weights of {folder} are on the Tinker server, at the tinker:// path in its final/ folder. "
                 "Download the adapter with `tinker checkpoint download`, and merge it with PEFT."
             )
-        raise InputError(f"{folder / 'final'} holds no weights. Remove it, and resume the run to write it again.")
+        raise InputError(f"{folder / layout.FINAL} holds no weights. Remove it, and resume the run to write it again.")
     return folder
 
 
@@ -44,7 +45,7 @@ def export_run(run: Path, out: Path, card: Callable[[Any, bool], str]) -> None:
 
     `card` is given the tokenizer, and whether the model was saved with its own code.
     """
-    manifest, final = durable.read_json(run / "manifest.json"), run / "final"
+    manifest, final = durable.read_json(run / layout.MANIFEST), run / layout.FINAL
     with _filling(out) as stage:
         name = _base_model(run, manifest) if (final / "adapter_config.json").is_file() else str(final)
         tokenizer = pretrained.load_tokenizer(ModelSettings(name=name, tokenizer=str(final)))

@@ -11,7 +11,7 @@ import numpy as np
 from solorl import progress
 from solorl.algorithms.datums import compute_advantages, datum_of, graded, make_datums
 from solorl.algorithms.schedules import rate_factor
-from solorl.training.journal import Batch, Journal
+from solorl.store.journal import Batch, Journal
 from solorl.training.metrics import commit_record, rollout_metrics
 from solorl.training.sampling import StepSampler
 from solorl.training.session import RunSession

@@ -9,9 +9,9 @@ import numpy as np
 
 from solorl.algorithms.losses import clipped
 from solorl.backends.protocol import UpdateResult
-from solorl.backends.tree import count_nodes
+from solorl.engine.tree import count_nodes
 from solorl.records import Rollout
-from solorl.training.journal import Batch
+from solorl.store.journal import Batch
 
 
 def _mean(values: Iterable[float | None]) -> float | None:

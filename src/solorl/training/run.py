@@ -11,16 +11,18 @@ from typing import Any
 
 from solorl import durable, plugins, progress
 from solorl.errors import InputError, RunError, Stopped
-from solorl.training import folder as folders
+from solorl.store import folder as folders
+from solorl.store import layout
+from solorl.store.layout import evaluation_path, sampled_path
+from solorl.store.manifest import new_manifest
 from solorl.training.diagnosis import Conditions, Diagnosis, Finding, judge_evaluation
 from solorl.training.evaluation import Rows, accuracy
 from solorl.training.events import Event, Watcher
 from solorl.training.loop import Loop
-from solorl.training.manifest import new_manifest
-from solorl.training.rewinding import accept_mending, reopen
+from solorl.training.resume import accept_mending, reopen
 from solorl.training.session import RunSession, closing
 from solorl.training.setup import Setup
-from solorl.training.standing import Standing, evaluation_path, sampled_path
+from solorl.training.state import RunState
 from solorl.training.stopping import Stop
 
 logger = logging.getLogger(__name__)
@@ -47,11 +49,11 @@ def train_run(setup: Setup, folder: Path, context: Context, start: Path | None =
     with progress.phase(run=folder):
         stored = folders.inspect(folder, "run")
         # Without the lock, so that a finished run is left as it is, and can be read-only.
-        if stored and (folder / "summary.json").exists() and (summary := Standing(setup, folder, stored).summary()):
+        if stored and (folder / layout.SUMMARY).exists() and (summary := RunState(setup, folder, stored).summary()):
             logger.info("%s is complete.", folder)
             return summary
         with plugins.pinned(), folders.claim(folder, "run") as stored:
-            return Run(Standing(setup, folder, stored), context, start).complete()
+            return Run(RunState(setup, folder, stored), context, start).complete()
 
 
 def evaluated_so_far(done: int, items: int, samples: int = 1) -> None:
@@ -59,10 +61,10 @@ def evaluated_so_far(done: int, items: int, samples: int = 1) -> None:
 
 
 class Run:
-    def __init__(self, standing: Standing, context: Context, start: Path | None) -> None:
-        self.standing, self.context = standing, context
-        self.setup, self.recipe, self.folder = standing.setup, standing.setup.recipe, standing.folder
-        self.journal, self.manifest, self.evaluator = standing.journal, standing.manifest, standing.evaluator
+    def __init__(self, state: RunState, context: Context, start: Path | None) -> None:
+        self.state, self.context = state, context
+        self.setup, self.recipe, self.folder = state.setup, state.setup.recipe, state.folder
+        self.journal, self.manifest, self.evaluator = state.journal, state.manifest, state.evaluator
         self.session = RunSession(
             self.recipe.backend, self.setup.blueprint, context.stop, self.journal, start, self._restored
         )
@@ -70,8 +72,8 @@ class Run:
         self._nonfinite_steps = 0
 
     def complete(self) -> dict[str, Any]:
-        self.standing.check_curve()
-        accept_mending(self.standing)
+        self.state.check_curve()
+        accept_mending(self.state)
         with (
             closing(self.session, lambda status: self._tell("end", status=status)),
             folders.recording_failure(self.folder, self._where),
@@ -81,21 +83,21 @@ class Run:
             return self._finish()
 
     def _begin(self) -> None:
-        standing, backend = self.standing, self._open_backend()
-        reopen(standing)
-        self.manifest.data = self.manifest.data or new_manifest("run", self.setup, backend)
-        self.manifest.follow(self.setup, backend, self.journal.committed)
-        (self.folder / folders.FAILURE).unlink(missing_ok=True)
-        durable.write_if_changed(self.folder / "metrics.jsonl", bytes(standing.metrics))
-        standing.metrics.clear()
-        state = {"step": self.journal.committed, **standing.totals.to_json()}
-        workload = self.setup.workload
+        state, backend = self.state, self._open_backend()
+        reopen(state)
+        self.manifest.data = self.manifest.data or new_manifest("run", self.setup.definition, backend)
+        self.manifest.follow(self.setup.definition.recipe, backend, self.journal.committed)
+        (self.folder / layout.FAILURE).unlink(missing_ok=True)
+        durable.write_if_changed(self.folder / layout.METRICS, bytes(state.metrics))
+        state.metrics.clear()
+        reached = {"step": self.journal.committed, **state.totals.to_json()}
+        task = self.setup.task
         meanings = {
             # Without a term that judges, accuracy is only the reward again.
-            "judged": bool(workload.rewards.needs_reference or workload.settings.eval_reward or workload.task),
+            "judged": bool(task.rewards.needs_reference or task.settings.eval_reward or task.own),
             "needs_ending": self.conditions.needs_ending or self.conditions.masks_truncated,
         }
-        self._tell("start", recipe=self.recipe.to_json(), backend=backend, **state, **meanings)
+        self._tell("start", recipe=self.recipe.to_json(), backend=backend, **reached, **meanings)
 
     def _open_backend(self) -> dict[str, Any]:
         """Bad input leaves no folder behind. Any other failure gets a manifest for its record to stand beside."""
@@ -103,24 +105,24 @@ class Run:
             return self.session.call(lambda learner: learner.describe())
         except Exception as error:
             if not self.manifest.data and not isinstance(error, InputError | Stopped):
-                self.manifest.data = new_manifest("run", self.setup, {})
+                self.manifest.data = new_manifest("run", self.setup.definition, {})
                 self.manifest.write()
             raise
 
     def _train(self) -> None:
         self._keep_up()
-        diagnosis = Diagnosis(self.conditions, [row["value"] for row in self.standing.untrained_rows() or ()])
+        diagnosis = Diagnosis(self.conditions, [row["value"] for row in self.state.untrained_rows() or ()])
         loop = Loop(self.setup, self.journal, self.session, diagnosis.observe)
-        if not self.standing.spent():
+        if not self.state.spent():
             diagnosis.recall(map(self.journal.batch, range(self.journal.committed, 0, -1)))
             self._warn(diagnosis.findings())
-        while not self.standing.spent():
+        while not self.state.spent():
             self._stop_if_asked()
             record = loop.step(self.journal.committed + 1)
-            self.standing.totals.add(record)
-            durable.append_rows(self.folder / "metrics.jsonl", [record["metrics"]])
+            self.state.totals.add(record)
+            durable.append_rows(self.folder / layout.METRICS, [record["metrics"]])
             self._report(record["metrics"])
-            self._warn(diagnosis.findings(ended=self.standing.spent()))
+            self._warn(diagnosis.findings(ended=self.state.spent()))
             self._keep_up()
 
     def _stop_if_asked(self) -> None:
@@ -132,15 +134,15 @@ class Run:
 
     def _keep_up(self) -> None:
         """Checkpoint and evaluate the current weights, where that is due and not yet done."""
-        step, spent = self.journal.committed, self.standing.spent()
+        step, spent = self.journal.committed, self.state.spent()
         if (step % self.recipe.checkpoint_every == 0 or spent) and (step or not self.recipe.backend.seeded):
             self.session.checkpoint()
         # Once the next step is under way, this one's evaluation is over.
-        if self.standing.on_curve(step) and not spent and not self.journal.begun(step + 1):
+        if self.state.on_curve(step) and not spent and not self.journal.begun(step + 1):
             self._evaluate()
 
     def _evaluate(self) -> Rows:
-        step, key = self.journal.committed, (self.evaluator.id, self.standing.checkpoint_id())
+        step, key = self.journal.committed, (self.evaluator.id, self.state.checkpoint_id())
         path = evaluation_path(self.folder, step)
         with progress.phase("evaluating"), self.context.evaluating_untrained if step == 0 else nullcontext():
             if key in self.context.untrained and not path.exists():
@@ -158,21 +160,21 @@ class Run:
             path = sampled_path(self.folder, step)
             evaluating = partial(self._evaluating, samples=self.recipe.evaluation.samples)
             with progress.phase("sampling for pass@k"):
-                sampled = self.evaluator.run_sampled(self.session, path, self.standing.checkpoint_id(), evaluating)
-        with progress.phase("saving the weights"), durable.write_folder(self.folder / "final") as final:
+                sampled = self.evaluator.run_sampled(self.session, path, self.state.checkpoint_id(), evaluating)
+        with progress.phase("saving the weights"), durable.write_folder(self.folder / layout.FINAL) as final:
             self.session.call(lambda learner: learner.export(final))
-            self.setup.workload.chat.tokenizer.save_pretrained(final)
-        durable.write_if_changed(self.folder / "eval.jsonl", durable.encode_rows(rows))
+            self.setup.task.chat.tokenizer.save_pretrained(final)
+        durable.write_if_changed(self.folder / layout.EVALUATION, durable.encode_rows(rows))
         before = durable.read_rows(evaluation_path(self.folder, 0))
         summary = {
             "steps": step,
-            **self.standing.totals.to_json(),
+            **self.state.totals.to_json(),
             "accuracy_before": accuracy(before) if before else None,
             **self.evaluator.summarize(rows, sampled),
-            "skipped_rows": self.setup.workload.skipped,
+            "skipped_rows": self.setup.task.skipped,
             "path": self.manifest.data["backend"].get("path"),
         }
-        durable.write_json(self.folder / "summary.json", summary)
+        durable.write_json(self.folder / layout.SUMMARY, summary)
         return summary
 
     def _report(self, row: dict[str, Any]) -> None:

@@ -8,11 +8,11 @@ from contextlib import contextmanager
 from typing import Any
 
 from solorl.backends.protocol import Learner, Request
-from solorl.backends.tree import count_nodes
+from solorl.engine.tree import count_nodes
 from solorl.errors import BackendBusy, RunError
 from solorl.records import Features, Rollout, derive_seed, fingerprint
-from solorl.tasks.workload import question_of
-from solorl.training.journal import Journal
+from solorl.store.journal import Journal
+from solorl.tasks.prepared import question_of
 from solorl.training.session import Session
 from solorl.training.setup import Setup
 
@@ -48,8 +48,8 @@ class StepSampler:
         return self.record.lost_rollouts + self.record.in_flight + unused
 
     def roll(self, indices: Sequence[int], samples: int) -> list[list[Rollout]]:
-        workload, recipe = self.setup.workload, self.setup.recipe
-        prompts = [prompt for index in indices for prompt in [workload.prompt(workload.train[index])] * samples]
+        task, recipe = self.setup.task, self.setup.recipe
+        prompts = [prompt for index in indices for prompt in [task.prompt(task.train[index])] * samples]
         requests = []
         for problem, ids, _ in prompts:
             requests.append(Request(ids, derive_seed(recipe.seed, self.step, problem.id, self._samples_of[problem.id])))
@@ -58,8 +58,8 @@ class StepSampler:
 
         started = time.monotonic()
         pairs = list(zip(prompts, sampled, strict=True))
-        replies = [workload.reply(p, tuple(s["sampled_ids"]), s["stop_reason"] == "stop") for p, s in pairs]
-        scores = workload.rewards.score(replies, self.step - 1, recipe.steps)
+        replies = [task.reply(p, tuple(s["sampled_ids"]), s["stop_reason"] == "stop") for p, s in pairs]
+        scores = task.rewards.score(replies, self.step - 1, recipe.steps)
         self._grade_seconds += time.monotonic() - started
         rollouts = [
             Rollout(

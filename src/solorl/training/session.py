@@ -17,8 +17,8 @@ from solorl import durable, progress
 from solorl.backends.protocol import Learner, Status, UpdateResult
 from solorl.backends.settings import BackendSettings, Blueprint
 from solorl.errors import BackendBusy, BackendError, ModelLost, RunError, Stopped
-from solorl.training.checkpoints import Checkpoints, is_sound
-from solorl.training.journal import Batch, Journal
+from solorl.store.checkpoints import Checkpoints, is_sound
+from solorl.store.journal import Batch, Journal
 from solorl.training.stopping import Stop
 
 logger = logging.getLogger(__name__)
@@ -47,7 +47,7 @@ class Session:
 
         `each_try` surrounds every try in the caller's thread, whereas `work` may outlive its deadline in another.
         """
-        return self._recovering(lambda learner: self._patiently(lambda: work(learner), each_try))
+        return self._recovering(lambda learner: self._retry_when_busy(lambda: work(learner), each_try))
 
     def advanced(self) -> None:
         """A step or a batch of an evaluation is done, so the count of lost models starts again."""
@@ -58,7 +58,7 @@ class Session:
             try:
                 if self._learner is None:
                     with progress.phase("loading the model", counted=False):
-                        self._learner = self._patiently(lambda: self.backend.open(self.blueprint))
+                        self._learner = self._retry_when_busy(lambda: self.backend.open(self.blueprint))
                     self._restore(self._learner)
                 return work(self._learner)
             except ModelLost as error:
@@ -75,7 +75,9 @@ class Session:
     def _restore(self, learner: Learner) -> None:
         """Bring a newly opened learner to where the work stands."""
 
-    def _patiently(self, call: Callable[[], T], each_try: Callable[[], AbstractContextManager[Any]] = nullcontext) -> T:
+    def _retry_when_busy(
+        self, call: Callable[[], T], each_try: Callable[[], AbstractContextManager[Any]] = nullcontext
+    ) -> T:
         waits = [*self.backend.busy_waits, 0.0]
 
         def attempt() -> T:
@@ -175,14 +177,16 @@ class RunSession(Session):
             if self._saved == self.journal.committed:
                 self.checkpoints.prune()
             else:
-                self.checkpoints.save(self.journal.committed, lambda path: self._patiently(lambda: learner.save(path)))
+                self.checkpoints.save(
+                    self.journal.committed, lambda path: self._retry_when_busy(lambda: learner.save(path))
+                )
                 self._saved = self.journal.committed
 
         with progress.phase("saving a checkpoint"):
             self._recovering(save)
 
     def _apply(self, learner: Learner, batch: Batch) -> list[UpdateResult]:
-        return [self._patiently(partial(learner.update, update)) for update in batch.as_updates()]
+        return [self._retry_when_busy(partial(learner.update, update)) for update in batch.as_updates()]
 
     def _restore(self, learner: Learner) -> None:
         started, committed = time.monotonic(), self.journal.committed
@@ -190,7 +194,7 @@ class RunSession(Session):
         source = self.start if self._saved is None else self.checkpoints.path(self._saved)
         if source and (source != self.start or is_sound(source)):
             with progress.phase("loading a checkpoint"):
-                self._patiently(lambda: learner.load(source))
+                self._retry_when_busy(lambda: learner.load(source))
         elif committed and not self.backend.seeded:
             raise durable.Damaged(f"{self.checkpoints.folder} holds no sound checkpoint. Restore one from a copy.")
         replayed = range((self._saved or 0) + 1, committed + 1)
@@ -210,7 +214,7 @@ class RunSession(Session):
             if not record["finite"]:
                 continue  # it never reached the weights, whatever it would give now
             with progress.phase(f"replaying step {step} of {self.journal.committed}"):
-                result = self._patiently(partial(learner.update, update))
+                result = self._retry_when_busy(partial(learner.update, update))
             gaps.append(abs(result.loss - record["loss"]) / max(size, abs(record["loss"])))
             if not result.finite or gaps[-1] > _WRONG_WEIGHTS_GAP:
                 raise RunError(

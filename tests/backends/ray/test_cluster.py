@@ -14,8 +14,8 @@ from safetensors.numpy import load_file
 
 import solorl
 from solorl.backends.local.settings import LocalSettings
+from solorl.backends.ray.group import end_idle
 from solorl.backends.ray.settings import RaySettings
-from solorl.backends.ray.team import end_idle
 from solorl.backends.settings import Blueprint, OptimizerSettings
 from solorl.errors import BackendBusy, BackendError, InputError, ModelLost
 from solorl.models.settings import ModelSettings
@@ -173,7 +173,7 @@ class TestFaults:
         )
         update = contract.update_of(contract.datums_from(learner))
         (cluster.faults / "all_reduce-1-self-SIGSTOP").touch()
-        learner.team.deadline = 3  # only now, since starting takes longer
+        learner.group.deadline = 3  # only now, since starting takes longer
         with pytest.raises(ModelLost, match="no answer"):
             learner.update(update)
         learner.close("errored")

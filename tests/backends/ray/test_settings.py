@@ -6,7 +6,7 @@ import pytest
 from solorl.backends.ray.resources import Demand
 from solorl.backends.ray.settings import RaySettings
 from solorl.errors import InputError
-from solorl.training.loading import load_recipe
+from solorl.recipes.loading import load_recipe
 
 CPU_NODE, GPU_NODE = {"CPU": 3.0}, {"CPU": 16.0, "GPU": 4.0}
 

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from solorl.backends.protocol import Decoding, Update
 from solorl.backends.ray.sharding import gather, scatter, shard, shard_prompts, shard_update
-from solorl.backends.tree import count_nodes
+from solorl.engine.tree import count_nodes
 from solorl.records import Datum, Loss
 
 batches = st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=6).map(tuple), max_size=8)

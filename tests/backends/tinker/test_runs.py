@@ -7,9 +7,9 @@ import pytest
 from safetensors.numpy import load_file
 
 import solorl
-from solorl.backends.local.hosting import host
-from solorl.backends.local.tape import Tape
+from solorl.engine.tape import Tape
 from solorl.errors import RunError, Stopped
+from solorl.server.hosting import host
 from tests import runs
 from tests.backends.tinker.served import on_tinker, served_weights
 

@@ -8,10 +8,10 @@ import torch
 
 import solorl
 from solorl.errors import InputError
+from solorl.recipes.loading import load_recipe
+from solorl.store.journal import Journal
 from solorl.tasks.chat import Chat
-from solorl.tasks.workload import BOX_INSTRUCTION
-from solorl.training.journal import Journal
-from solorl.training.loading import load_recipe
+from solorl.tasks.prepared import BOX_INSTRUCTION
 from tests import runs, tiny
 from tests.models.bitmamba import small
 

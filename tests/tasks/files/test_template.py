@@ -7,8 +7,8 @@ import pyarrow as pa
 import pytest
 
 from solorl.errors import InputError
+from solorl.recipes.loading import load_recipe
 from solorl.tasks.files import FileOptions, load_problems
-from solorl.training.loading import load_recipe
 from solorl.training.setup import Setup
 from tests import runs
 

@@ -14,18 +14,18 @@ from safetensors.torch import load_file, save_file
 
 from solorl import process
 from solorl.backends.local import optimizers
-from solorl.backends.local.choice import choose_engine
-from solorl.backends.local.engine import Engine, Scored
-from solorl.backends.local.generation import generate
+from solorl.backends.local.footprint import require_room
 from solorl.backends.local.losses import datum_loss
-from solorl.backends.local.memory import require_room
-from solorl.backends.local.native.weights import pack_frozen
+from solorl.backends.local.options import LocalOptions
 from solorl.backends.local.policy import choose_device, dtype_name, export_policy, load_base, load_policy, packs
-from solorl.backends.local.settings import LocalSettings
-from solorl.backends.local.tape import Tape
 from solorl.backends.protocol import Decoding, Request, Sample, Status, Update, UpdateResult
 from solorl.backends.settings import Blueprint
 from solorl.backends.stop_strings import StopStrings
+from solorl.engine.base import Engine, Scored
+from solorl.engine.kernels.native.weights import pack_frozen
+from solorl.engine.scheduler import generate
+from solorl.engine.selection import choose_engine
+from solorl.engine.tape import Tape
 from solorl.errors import BackendError
 from solorl.models.pretrained import load_tokenizer
 from solorl.records import Datum, Loss, Tokens
@@ -35,7 +35,7 @@ T = TypeVar("T")
 
 
 class LocalLearner:
-    def __init__(self, blueprint: Blueprint, settings: LocalSettings, policy: Any = None) -> None:
+    def __init__(self, blueprint: Blueprint, settings: LocalOptions, policy: Any = None) -> None:
         self.blueprint, self.settings = blueprint, settings
         self.device = choose_device(settings.device)
         if policy is None:

@@ -8,10 +8,10 @@ import peft
 import torch
 from transformers.pytorch_utils import Conv1D
 
-from solorl.backends.local.native import library
-from solorl.backends.local.native.weights import pack_frozen, packed_weight
-from solorl.backends.local.settings import LocalSettings
+from solorl.backends.local.options import LocalOptions
 from solorl.backends.settings import Blueprint
+from solorl.engine.kernels.native import library
+from solorl.engine.kernels.native.weights import pack_frozen, packed_weight
 from solorl.errors import InputError
 from solorl.models import pretrained
 from solorl.models.settings import ModelSettings
@@ -29,7 +29,7 @@ def choose_device(name: str) -> torch.device:
     return device
 
 
-def packs(model: ModelSettings, settings: LocalSettings, device: torch.device) -> bool:
+def packs(model: ModelSettings, settings: LocalOptions, device: torch.device) -> bool:
     """Whether the base is frozen and held as the native kernels read it. Its arithmetic is then float32."""
     return device.type == "cpu" and model.lora_rank > 0 and settings.native_kernels and library.available()
 

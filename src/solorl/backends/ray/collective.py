@@ -1,4 +1,4 @@
-"""Sums gradients across a team with torch.distributed: Gloo on CPUs, NCCL on GPUs."""
+"""Sums gradients across a group with torch.distributed: Gloo on CPUs, NCCL on GPUs."""
 
 import os
 import socket
@@ -22,7 +22,7 @@ class Collective:
         self._store: dist.TCPStore | None = None
 
     def host(self) -> tuple[str, int]:
-        """Open the place where the team meets, on this node's address alone, where torch would listen on all."""
+        """Open the place where the group meets, on this node's address alone, where torch would listen on all."""
         listener = socket.create_server((self.ip, 0), family=socket.AF_INET6 if ":" in self.ip else socket.AF_INET)
         port = listener.getsockname()[1]
         self._store = dist.TCPStore(

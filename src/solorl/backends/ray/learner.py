@@ -9,13 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from solorl import codehash, plugins
-from solorl.backends.local.settings import LocalSettings
+from solorl.backends.local.options import LocalOptions
 from solorl.backends.protocol import Decoding, Request, Sample, Status, Update, UpdateResult
 from solorl.backends.ray.cluster import CLUSTER
 from solorl.backends.ray.files import pieces
-from solorl.backends.ray.settings import RaySettings
+from solorl.backends.ray.group import WorkerGroup
+from solorl.backends.ray.options import RayOptions
 from solorl.backends.ray.sharding import gather, scatter, shard_datums, shard_prompts, shard_update
-from solorl.backends.ray.team import Team
 from solorl.backends.settings import Blueprint
 from solorl.errors import ModelLost
 from solorl.models import pretrained
@@ -23,36 +23,36 @@ from solorl.records import Datum
 
 
 class RayLearner:
-    def __init__(self, blueprint: Blueprint, settings: RaySettings) -> None:
+    def __init__(self, blueprint: Blueprint, settings: RayOptions) -> None:
         started = time.monotonic()
         self.workers = settings.workers
         self._code: dict[str, list[str]] = {}
         self._calls, self._closed = 0, False
         with ExitStack() as hold:
             hold.enter_context(CLUSTER.held())
-            self.team = Team.hire(settings)
+            self.group = WorkerGroup.start(settings)
             try:
                 self._described = self._open(blueprint, settings)
                 # The session has given up on this learner by now, so nobody would close it.
                 if time.monotonic() - started > settings.deadline_seconds:
                     raise ModelLost(f"starting took over backend.deadline_seconds = {settings.deadline_seconds:g}.")
             except BaseException:
-                self.team.end()
+                self.group.end()
                 raise
             self._hold = hold.pop_all()
 
-    def _open(self, blueprint: Blueprint, settings: RaySettings) -> dict[str, Any]:
+    def _open(self, blueprint: Blueprint, settings: RayOptions) -> dict[str, Any]:
         model = blueprint.model
         if Path(model.name).exists():
             model = model.model_copy(update={"name": str(Path(model.name).absolute())})
         if not CLUSTER.is_local:
-            self.team.all("check_model", model.name, pretrained.weights_digest(model.name))
+            self.group.all("check_model", model.name, pretrained.weights_digest(model.name))
         names = self._adopted(blueprint.optimizer.type)
         if blueprint.weights:
             self._send(Path(blueprint.weights), Path(blueprint.weights).glob("*"))
-        local = LocalSettings(**{key: getattr(settings, key) for key in LocalSettings.model_fields.keys() - {"type"}})
+        local = LocalOptions(**{key: getattr(settings, key) for key in LocalOptions.model_fields})
         optimizers = [blueprint.optimizer.model_copy(update={"type": name}) for name in names]
-        described = self.team.each("open", [(replace(blueprint, model=model, optimizer=o), local) for o in optimizers])
+        described = self.group.each("open", [(replace(blueprint, model=model, optimizer=o), local) for o in optimizers])
         return described[0] | {"workers": self.workers}
 
     def _adopted(self, name: str) -> list[str]:
@@ -60,19 +60,19 @@ class RayLearner:
         if not plugins.is_reference(name):
             return [name] * self.workers
         if name not in self._code:
-            self._code[name] = self.team.all("adopt", name, _source_of(name))
+            self._code[name] = self.group.all("adopt", name, _source_of(name))
         return self._code[name]
 
     def sample(self, requests: Sequence[Request], decoding: Decoding) -> list[Sample]:
         shards = shard_prompts([request.prompt_ids for request in requests], decoding, self.workers)
         with self._working():
-            answers = self.team.each("sample", [(part, decoding) for part in scatter(requests, shards)])
+            answers = self.group.each("sample", [(part, decoding) for part in scatter(requests, shards)])
         return list(gather(answers, shards).values())
 
     def logprobs(self, datums: Sequence[Datum], temperature: float, initial: bool = False) -> list[list[float]]:
         shards = shard_datums(datums, self.workers)
         with self._working():
-            answers = self.team.each("logprobs", [(part, temperature, initial) for part in scatter(datums, shards)])
+            answers = self.group.each("logprobs", [(part, temperature, initial) for part in scatter(datums, shards)])
         return list(gather(answers, shards).values())
 
     def update(self, update: Update) -> UpdateResult:
@@ -83,12 +83,12 @@ class RayLearner:
                 for part, name in zip(scatter(update.datums, shards), self._adopted(update.loss.type), strict=True)
             ]
             # Two calls, so that no worker enters the all-reduce unless all have their gradients.
-            losses, answers, reached = zip(*self.team.each("backward", parts), strict=True)
+            losses, answers, reached = zip(*self.group.each("backward", parts), strict=True)
             found = gather(answers, shards)
             logprobs = [found.get(index) for index in range(len(update.datums))]
             if all(values is None for values in logprobs):
                 return UpdateResult(0.0, 0.0, logprobs)
-            norm, finite = self.team.all("step", set().union(*reached), sum(losses), update.lr)[0]
+            norm, finite = self.group.all("step", set().union(*reached), sum(losses), update.lr)[0]
         return UpdateResult(sum(losses), norm, logprobs, finite)
 
     def save(self, folder: Path) -> None:
@@ -100,25 +100,25 @@ class RayLearner:
     def load(self, folder: Path) -> None:
         with self._working():
             self._send(folder, folder.rglob("*"))
-            self.team.all("load", str(folder))
+            self.group.all("load", str(folder))
 
     def _send(self, folder: Path, paths: Iterable[Path]) -> None:
-        self.team.all("drop_parcel")
+        self.group.all("clear_staging")
         for piece in pieces(folder, paths):
-            self.team.broadcast("write", piece, piece.read(folder))
+            self.group.broadcast("write", piece, piece.read(folder))
 
     def _fetch(self, method: str, folder: Path) -> None:
         with self._working():
-            for piece in self.team.first("pack", method):
-                piece.write(folder, self.team.first("read", piece))
-            self.team.first("drop_parcel")
+            for piece in self.group.first("pack", method):
+                piece.write(folder, self.group.first("read", piece))
+            self.group.first("clear_staging")
 
     def describe(self) -> dict[str, Any]:
         return self._described
 
     @contextmanager
     def _working(self) -> Iterator[None]:
-        if self._closed:  # its team may be another learner's by now
+        if self._closed:  # its group may be another learner's by now
             raise ModelLost("the learner is closed.")
         self._calls += 1
         try:
@@ -132,9 +132,9 @@ class RayLearner:
             return
         with self._hold, suppress(ModelLost):
             if self._calls:  # one that hangs in another thread
-                self.team.end()
+                self.group.end()
             else:
-                self.team.release()
+                self.group.release()
 
 
 def _source_of(reference: str) -> bytes | None:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from solorl.backends.ray.settings import RaySettings
+from solorl.backends.ray.options import RayOptions
 from solorl.errors import InputError
 
 Nodes = Sequence[Mapping[str, float]]
@@ -17,7 +17,7 @@ class Demand:
     gpus: float
 
     @classmethod
-    def of(cls, settings: RaySettings, nodes: Nodes) -> "Demand":
+    def of(cls, settings: RayOptions, nodes: Nodes) -> "Demand":
         gpus = settings.gpus_per_worker
         if gpus is None:
             gpus = settings.device == "cuda" or (settings.device == "auto" and any(node.get("GPU") for node in nodes))

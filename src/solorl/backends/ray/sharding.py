@@ -6,7 +6,7 @@ from itertools import pairwise
 from typing import TypeVar
 
 from solorl.backends.protocol import Decoding, Update
-from solorl.backends.tree import common_length
+from solorl.engine.tree import common_length
 from solorl.records import Datum, Tokens
 
 T = TypeVar("T")

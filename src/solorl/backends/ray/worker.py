@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING, Any
 import ray
 
 from solorl import plugins, process
-from solorl.backends.local.settings import LocalSettings
+from solorl.backends.local.options import LocalOptions
 from solorl.backends.protocol import Decoding, Request, Sample, Update
 from solorl.backends.ray.files import Piece, pieces
 from solorl.backends.ray.resources import Demand
@@ -94,12 +94,12 @@ class Worker:
             ) from None
         return f"{path}:{name}"
 
-    def open(self, blueprint: Blueprint, settings: LocalSettings) -> dict[str, Any]:
+    def open(self, blueprint: Blueprint, settings: LocalOptions) -> dict[str, Any]:
         """The blueprint's `weights`, if any, must have been sent."""
         import torch
 
-        from solorl.backends.local.engine import total_memory
         from solorl.backends.local.learner import LocalLearner
+        from solorl.engine.memory import total_memory
 
         device = torch.device("cuda" if self.demand.gpus else "cpu")
         if self.demand.gpus and not torch.cuda.is_available():
@@ -110,8 +110,8 @@ class Worker:
         settings = settings.model_copy(update={"device": device.type, "memory_gb": memory})
         torch.manual_seed(blueprint.seed)  # an optimizer that draws random numbers must draw the same on all workers
         if blueprint.weights:
-            sent = replace(blueprint, weights=str(self._parcel))
-            self.learner = self._from_parcel(blueprint.weights, lambda: LocalLearner(sent, settings))
+            sent = replace(blueprint, weights=str(self._staging))
+            self.learner = self._from_staging(blueprint.weights, lambda: LocalLearner(sent, settings))
         else:
             self.learner = LocalLearner(blueprint, settings)
         return self.learner.describe()
@@ -135,37 +135,37 @@ class Worker:
         return self.learner.step(loss, lr)
 
     def pack(self, method: str) -> list[Piece]:
-        """Have the learner `save` or `export` into the parcel."""
-        self.drop_parcel()
-        self._parcel.mkdir()
-        getattr(self.learner, method)(self._parcel)
-        return pieces(self._parcel, self._parcel.rglob("*"))
+        """Have the learner `save` or `export` into the staging folder."""
+        self.clear_staging()
+        self._staging.mkdir()
+        getattr(self.learner, method)(self._staging)
+        return pieces(self._staging, self._staging.rglob("*"))
 
     def read(self, piece: Piece) -> bytes:
-        return piece.read(self._parcel)
+        return piece.read(self._staging)
 
     def write(self, piece: Piece, data: bytes) -> None:
-        piece.write(self._parcel, data)
+        piece.write(self._staging, data)
 
     def load(self, origin: str) -> None:
-        self._from_parcel(origin, lambda: self.learner.load(self._parcel))
+        self._from_staging(origin, lambda: self.learner.load(self._staging))
 
-    def drop_parcel(self) -> None:
-        shutil.rmtree(self._parcel, ignore_errors=True)
+    def clear_staging(self) -> None:
+        shutil.rmtree(self._staging, ignore_errors=True)
 
-    def _from_parcel(self, origin: str, read: Callable[[], Any]) -> Any:
+    def _from_staging(self, origin: str, read: Callable[[], Any]) -> Any:
         """Errors name the folder that the user knows."""
         try:
             return read()
         except SolorlError as error:
-            raise type(error)(str(error).replace(str(self._parcel), origin)) from None
+            raise type(error)(str(error).replace(str(self._staging), origin)) from None
         finally:
-            self.drop_parcel()
+            self.clear_staging()
 
     @property
-    def _parcel(self) -> Path:
+    def _staging(self) -> Path:
         """The one folder that is on its way to or from the driver."""
-        return self._scratch / "parcel"
+        return self._scratch / "staging"
 
     @functools.cached_property
     def _scratch(self) -> Path:

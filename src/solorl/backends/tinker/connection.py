@@ -12,7 +12,7 @@ import tinker
 from tinker.lib.retryable_exception import RetryableException
 
 from solorl.backends.protocol import Status
-from solorl.backends.tinker.settings import TinkerSettings
+from solorl.backends.tinker.options import TinkerOptions
 from solorl.errors import BackendBusy, BackendError, ModelLost, SolorlError
 
 _CONNECT_SECONDS = _CLOSE_SECONDS = 15.0
@@ -24,7 +24,7 @@ class Rejected(BackendError):
 
 
 class Connection:
-    def __init__(self, settings: TinkerSettings) -> None:
+    def __init__(self, settings: TinkerOptions) -> None:
         os.environ.setdefault("TINKER_TELEMETRY", "0")
         url, key, headers = settings.url, settings.api_key(), settings.headers()
         self._secrets = sorted(filter(None, [key, *headers.values()]), key=len, reverse=True)

@@ -8,6 +8,13 @@ import re
 
 LORA_ALPHA = 32.0
 """The API has no field for it."""
+LOSS_INPUTS = {
+    "cross_entropy": ("weights",),
+    "importance_sampling": ("logprobs", "advantages"),
+    "ppo": ("logprobs", "advantages"),
+    "cispo": ("logprobs", "advantages"),
+}
+"""The losses that a server computes, and what each needs for every target."""
 
 ARCH_PREFIX = "solorl/"
 """`get_info` names our server's architecture `solorl/PATH/DTYPE`."""

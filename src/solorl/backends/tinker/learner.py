@@ -18,8 +18,7 @@ from solorl.backends.stop_strings import StopStrings
 from solorl.backends.tinker import dialect, saved
 from solorl.backends.tinker.connection import Connection, Rejected
 from solorl.backends.tinker.datums import read_logprobs, read_loss, read_sample, to_tinker
-from solorl.backends.tinker.jobs import LOSS_INPUTS
-from solorl.backends.tinker.settings import TinkerSettings
+from solorl.backends.tinker.options import TinkerOptions
 from solorl.errors import InputError
 from solorl.models.pretrained import load_tokenizer
 from solorl.records import Datum
@@ -32,7 +31,7 @@ _SCRATCH_SECONDS = 3600
 
 
 class TinkerLearner:
-    def __init__(self, blueprint: Blueprint, settings: TinkerSettings) -> None:
+    def __init__(self, blueprint: Blueprint, settings: TinkerOptions) -> None:
         self.blueprint, self.settings = blueprint, settings
         self.connection = Connection(settings)
         self.service = self.connection.service
@@ -192,7 +191,7 @@ class TinkerLearner:
             config[dialect.SAMPLED_MAX_TOKENS] = whole.max_tokens
         sent = {index: datum for index, datum in enumerate(update.datums) if whole or any(datum.advantages)}
         datums = list(sent.values())
-        if spec.type in LOSS_INPUTS:
+        if spec.type in dialect.LOSS_INPUTS:
             if spec.type != "importance_sampling":
                 config |= {"clip_low_threshold": spec.low, "clip_high_threshold": spec.high}
             data = [to_tinker(d, hinted, logprobs=d.sampler_logprobs, advantages=d.advantages) for d in datums]

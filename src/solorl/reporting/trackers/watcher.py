@@ -14,8 +14,9 @@ from solorl.errors import missing_extra
 from solorl.records import fingerprint
 from solorl.reporting.reading import read_accuracies
 from solorl.reporting.trackers.protocol import TrackedRun, Tracker
+from solorl.store import layout
+from solorl.store.folder import without_secrets
 from solorl.training.events import Event
-from solorl.training.folder import without_secrets
 
 logger = logging.getLogger(__name__)
 
@@ -73,7 +74,7 @@ class _Feed:
                 tracker.close(failed=event.data["status"] == "errored")
 
     def _open(self, folder: Path, recipe: Mapping[str, Any]) -> None:
-        manifest, rows = durable.read_json(folder / "manifest.json"), durable.read_rows(folder / "metrics.jsonl")
+        manifest, rows = durable.read_json(folder / layout.MANIFEST), durable.read_rows(folder / layout.METRICS)
         place, title = folder.relative_to(self.root).parts, self.root.resolve().name
         run_id = fingerprint([manifest["identity"], manifest["created"], place])
         run = TrackedRun(folder, run_id, "/".join([title, *place]), f"{title}/{place[0]}" if place else None, recipe)

@@ -1,0 +1,1 @@
+"""Runs a causal language model on tokens: sampling, log-probabilities and gradients. It knows no recipe."""

@@ -1,0 +1,185 @@
+"""What the tuned and the batched path have in common: the budget, and log-probabilities from hidden states."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from solorl import progress
+from solorl.engine.head import Head
+from solorl.engine.kernels.native.weights import PackedWeight, held_bytes
+from solorl.engine.kernels.sets import NATIVE, Kernels
+from solorl.engine.memory import LIBRARIES, total_memory
+from solorl.engine.options import EngineOptions
+from solorl.engine.projections import Projection
+from solorl.engine.tape import Tape
+from solorl.records import Datum, Tokens
+
+BURST, GRAPH_BURST = 8, 64
+"""A rollout that ends wastes the rest of its burst, and a graph is recorded anew for each."""
+_SHARE_OF_WHAT_IS_LEFT = 0.4
+"""Beside the weights and their optimizer: for cached keys, and again for activations. The rest is for one pass."""
+
+
+@dataclass
+class Budget:
+    memory: float
+    """Bytes for cached keys and values, and again for kept activations."""
+    tokens: int
+    rows: int
+    """Rollouts that are decoded at once."""
+
+    @classmethod
+    def of(cls, settings: EngineOptions, model: Any) -> "Budget":
+        # From the total and not from what is free, so that a replayed update is split as the live one was.
+        total = total_memory(model.device)
+        held = sum(held_bytes(weight) * (4 if weight.requires_grad else 1) for weight in model.parameters())
+        left = max(total - held - LIBRARIES, total / 20)
+        memory = min(settings.memory_gb * 1e9 if settings.memory_gb else total / 3, _SHARE_OF_WHAT_IS_LEFT * left)
+        tokens, rows = (1024, 128) if model.device.type == "cpu" else (8192, 512)
+        return cls(memory, settings.token_budget or tokens, rows)
+
+    def halve(self) -> None:
+        self.memory, self.tokens, self.rows = self.memory / 2, max(1, self.tokens // 2), max(1, self.rows // 2)
+
+
+def can_pack(layers: Any, model: Any, kernels: Kernels) -> bool:
+    """Packing copies the weights that the model does not hold packed, and its kernels are for float32 on a CPU."""
+    held = PackedWeight if kernels is NATIVE else ()
+    copied = sum(weight.nbytes for weight in layers.parameters() if not isinstance(weight, held))
+    return copied < total_memory(model.device) / 4 and model.device.type == "cpu" and model.dtype == torch.float32
+
+
+@contextmanager
+def replaced_forwards(forwards: Sequence[tuple[Any, Callable]]) -> Iterator[None]:
+    """Give modules another `forward` for the length of the block."""
+    for module, forward in forwards:
+        vars(module)["forward"] = forward
+    try:
+        yield
+    finally:
+        for module, _ in forwards:
+            del vars(module)["forward"]
+
+
+class Scored(NamedTuple):
+    """A sequence to score. `targets[i]` is predicted at the i-th of the last `len(targets)` inputs."""
+
+    inputs: Tokens
+    targets: Tokens
+
+    @classmethod
+    def of(cls, datum: Datum) -> "Scored":
+        return cls(datum.prompt_ids + datum.sampled_ids[:-1], datum.sampled_ids)
+
+
+class Forward(NamedTuple):
+    """Final hidden states [n, width] of some sequences, and the row in them of each sequence's every token."""
+
+    indices: list[int]
+    hidden: Tensor
+    paths: Sequence[np.ndarray]
+
+
+class Decoder(Protocol):
+    """A batch of sequences that grow a token at a time."""
+
+    capacity: int
+    continuous: bool
+    """Whether prompts can join while other rows are running."""
+
+    def admit(self, prompts: list[Tokens]) -> tuple[Tensor, Sequence[np.ndarray]]:
+        """Add a row for each prompt. Returns hidden states, and the row in them of each prompt's every token."""
+
+    def advance(self, parents: np.ndarray, tokens: list[int]) -> Tensor | None:
+        """Make row i the row `parents[i]` followed by `tokens[i]`. Returns [rows, width], or None for no rows."""
+
+
+class BurstDecoder(Decoder, Protocol):
+    """One that can take its tokens from the device."""
+
+    def reserve(self, parents: np.ndarray, count: int) -> None:
+        """Make row i a copy of the row `parents[i]`, to be followed by exactly `count` steps."""
+
+    def step(self, tokens: Tensor) -> Tensor:
+        """tokens: [rows] -> [rows, width]."""
+
+
+class Engine(ABC):
+    """Runs a transformers causal model, whose linear layers may carry LoRA."""
+
+    path: str
+    head: Head
+    burst = 0
+    """Tokens to draw before the host looks at them, which needs a `BurstDecoder`. With 0, it looks at each."""
+    graphs = False
+    """Whether a burst's steps are replayed as a CUDA graph."""
+
+    def __init__(self, model: Any, settings: EngineOptions, kernels: Kernels) -> None:
+        self.model, self.settings, self.kernels = model, settings, kernels
+        self.device: torch.device = model.device
+        self.budget = Budget.of(settings, model)
+        layers = (module for module in model.modules() if isinstance(module, GradientCheckpointingLayer))
+        self.layers: Any = torch.nn.ModuleList(layers)
+        self.projections: list[Projection] = []
+        self._stale = True
+
+    def packed_forwards(self) -> list[tuple[Any, Callable]]:
+        """The linear layers that `projections` stand in for, each with a `forward` by the current weights."""
+        if self._stale:
+            for projection in self.projections:
+                projection.refresh()
+            self._stale = False
+        return [pair for projection in self.projections for pair in projection.forwards()]
+
+    @abstractmethod
+    def decoder(
+        self, prompts: list[Tokens], rollouts: int, max_tokens: int, tape: Tape | None
+    ) -> AbstractContextManager[Decoder]:
+        """A decoder for `rollouts` continuations of the sorted, distinct `prompts`."""
+
+    @abstractmethod
+    def forwards(self, sequences: Sequence[Tokens], tape: Tape | None) -> Iterator[Forward]:
+        """Forward passes that cover `sequences`. Run a pass's backward pass before asking for the next."""
+
+    def new_tape(self, prompts: Sequence[Tokens], max_tokens: int) -> Tape | None:
+        """A tape for sampling one rollout of each prompt, if this engine can use one of that size."""
+        return None
+
+    def weights_changed(self) -> None:
+        """Call this after any change to the model's weights."""
+        self._stale = True
+
+    def tensor(self, values: Any) -> Tensor:
+        return torch.as_tensor(values, device=self.device)
+
+    def logprobs(
+        self,
+        items: Sequence[Scored],
+        temperature: float,
+        loss: Callable[[int, Tensor], Tensor] | None = None,
+        tape: Tape | None = None,
+    ) -> tuple[list[list[float]], float]:
+        """Each item's log-probabilities, and the sum of `loss(index, logprobs)`, whose gradient is accumulated."""
+        results: list[list[float]] = [[] for _ in items]
+        progress.follow(results, "sequences", done=bool)
+        total = 0.0
+        with torch.set_grad_enabled(loss is not None):
+            for indices, hidden, paths in self.forwards([item.inputs for item in items], tape):
+                counts = [len(items[index].targets) for index in indices]
+                rows = np.concatenate([path[len(path) - count :] for path, count in zip(paths, counts, strict=True)])
+                targets = [token for index in indices for token in items[index].targets]
+                values = self.head.logprobs(hidden, rows, targets, temperature).split(counts)
+                if loss:
+                    part = torch.stack([loss(*pair) for pair in zip(indices, values, strict=True)]).double().sum()
+                    part.backward()
+                    total += part.item()
+                for index, value in zip(indices, values, strict=True):
+                    results[index] = value.tolist()
+        return results, total

@@ -1,0 +1,1 @@
+"""The arithmetic of the tuned path, by torch and in C."""

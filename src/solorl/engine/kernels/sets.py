@@ -1,0 +1,45 @@
+"""The two sets of arithmetic that the tuned path can run on. Each part has the same contract in both."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from solorl.engine.kernels import attention, cache, products
+from solorl.engine.kernels.native import attention as native_attention
+from solorl.engine.kernels.native import cache as native_cache
+from solorl.engine.kernels.native import products as native_products
+from solorl.engine.kernels.native import rowwise
+from solorl.engine.tree import TokenTree
+
+
+@dataclass(frozen=True)
+class Kernels:
+    name: str
+    pack_linear: Callable[[Sequence[Tensor], Sequence[Tensor] | None, bool], products.Linear]
+    pack_head: Callable[[Tensor, Tensor | None], products.HeadProduct]
+    matmul: Callable[..., Tensor]
+    attention: Callable[[TokenTree], attention.Attend]
+    cache: Callable[[cache.CacheShape], cache.Cache]
+    stand_ins: Callable[[Any], Iterable[tuple[Any, Callable]]]
+
+
+TORCH = Kernels(
+    name="torch",
+    pack_linear=products.PackedLinear,
+    pack_head=products.pack_head,
+    matmul=products.matmul,
+    attention=lambda tree: attention.TreeAttention(tree, 0, len(tree)),
+    cache=cache.DecodeCache,
+    stand_ins=lambda layer: (),
+)
+NATIVE = Kernels(
+    name="native",
+    pack_linear=native_products.PackedLinear,
+    pack_head=native_products.pack_head,
+    matmul=native_products.matmul,
+    attention=native_attention.TreeAttention,
+    cache=native_cache.NodeCache,
+    stand_ins=rowwise.stand_ins,
+)

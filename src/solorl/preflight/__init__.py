@@ -1,0 +1,1 @@
+"""Finds in seconds what would otherwise waste an experiment."""

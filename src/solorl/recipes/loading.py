@@ -1,0 +1,241 @@
+"""From a TOML file, a built-in name or a dict, with overrides, to a `Recipe` or a message that names the key."""
+
+import difflib
+import os
+import re
+import tomllib
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from types import NoneType, UnionType
+from typing import Any, Union, get_args, get_origin
+
+from pydantic import BaseModel, ValidationError
+from pydantic.fields import FieldInfo
+
+from solorl import plugins
+from solorl.errors import InputError
+from solorl.recipes import built_in_recipes
+from solorl.recipes.recipe import TYPED, Recipe
+from solorl.settings import Settings
+from solorl.tasks.files import is_hub_name
+from solorl.tasks.settings import Example
+
+Table = dict[str, Any]
+RecipeSource = str | os.PathLike[str] | Mapping[str, Any] | Recipe
+Overrides = Mapping[str, Any] | Iterable[str]
+_WHOLE_EXPERIMENT = ("arms", "experiment", "seed", "budget", "max_seconds")
+_OTHER_TRAINERS_KEYS = {
+    "learning_rate": "optimizer.lr",
+    "num_generations": "group_size",
+    "max_steps": "steps",
+    "batch_size": "rollouts",
+    "max_completion_length": "sampling.max_tokens",
+    "max_new_tokens": "sampling.max_tokens",
+    "max_grad_norm": "optimizer.max_gradient_norm",
+    "save_steps": "checkpoint_every",
+}
+
+
+def load_recipe(source: RecipeSource, *layers: Overrides) -> Recipe:
+    """Each layer of overrides is `KEY=VALUE` texts, or a mapping from dotted keys to values."""
+    if isinstance(source, Recipe | Mapping):
+        origin, table = "The recipe", _anchored(_nested(_as_table(source)), Path.cwd())
+    else:
+        origin, table = str(source), _read(os.fspath(source))
+    for layer in filter(None, layers):
+        texts = [layer] if isinstance(layer, str) else layer
+        changes = layer if isinstance(layer, Mapping) else dict(map(_parse, texts))
+        table = _merged(table, _anchored(_nested(changes), Path.cwd()))
+    return _validate(table, origin)
+
+
+def arm_recipe(recipe: Recipe, arm: str, seed: int) -> Recipe:
+    changes = recipe.arms[arm]
+    if shared := [key for key in changes if key in _WHOLE_EXPERIMENT]:
+        raise InputError(f"arms.{arm}.{shared[0]}: all arms share this key. Set it outside [arms].")
+    table = {key: value for key, value in _as_table(recipe).items() if key not in ("arms", "experiment")}
+    return _validate(_merged(table, {**_nested(changes), "seed": seed}), f"The arm {arm}")
+
+
+def _read(name: str) -> Table:
+    path, built_in = Path(os.path.expanduser(name)), built_in_recipes()  # noqa: PTH111
+    text = ""
+    try:
+        data = path.read_bytes()
+        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        table = tomllib.loads(re.sub("\r\n?", "\n", text))
+    except (FileNotFoundError, IsADirectoryError, NotADirectoryError):
+        if name in built_in:
+            return tomllib.loads(built_in[name])
+        hint = _nearest(name, built_in) or f" Those are: {', '.join(built_in)}."
+        raise InputError(f"{name} is neither a file nor a built-in recipe.{hint}") from None
+    except OSError as error:
+        raise InputError(f"{name} cannot be opened: {error.strerror}.") from None
+    except UnicodeError as error:
+        raise InputError(f"{name} is not a text in UTF-8 ({error}). Save the recipe as UTF-8.") from None
+    except (RecursionError, ValueError) as error:
+        raise InputError(f"{name} is not TOML: {error}. {_syntax_hint(str(error), text)}") from None
+    return _anchored(_nested(table), path.resolve().parent)
+
+
+def _syntax_hint(error: str, text: str) -> str:
+    if re.search(r"\\|hex value", error):
+        return "Put text with backslashes in 'single quotes'."
+    if re.search("overwrite|twice", error):
+        return "Give each key and each [table] once."
+    if re.search(r"=\s*[\u2018-\u201f]", text):
+        return "Replace the curly quotes with straight ones."
+    if re.search("\xa0=|=\xa0|^\xa0", text, re.MULTILINE):
+        return "Replace the no-break spaces, which come with text that is copied from a web page, with plain ones."
+    return 'Write key = value, with text in "quotes" and numbers like 0.001. `solorl recipe demo` prints an example.'
+
+
+def _parse(override: str) -> tuple[str, Any]:
+    """The value is read as TOML, unless the key's type shows that the shell has taken its quotes or brackets."""
+    key, equals, text = override.partition("=")
+    if not equals or not (key := key.strip()):
+        raise InputError(f"'{override}' is not an override. Write KEY=VALUE without spaces, such as optimizer.lr=1e-4.")
+    kinds, value = _kinds(key), _literal(text)
+    if text.lower() in ("none", "null") and kinds & {NoneType, Any}:
+        return key, None
+    if key.endswith("sampling.stop") and not isinstance(value, list):
+        # Commas, spaces and brackets may be the stop string itself, so nothing is split or stripped.
+        if text.startswith("[") and text.endswith("]"):
+            raise InputError(f"""{key}: {text:.60} is no list of strings. Quote it whole: '{key}=["one", "two"]'.""")
+        return key, value if isinstance(value, str) else text
+    if kinds & {list, tuple} and not isinstance(value, list):
+        return key, [_literal(item.strip()) for item in text.strip("[]()").split(",") if item.strip()]
+    return key, text if str in kinds and not isinstance(value, str) else value
+
+
+def _kinds(key: str) -> set[Any]:
+    """The types that a key takes, without their parameters."""
+    field = known_fields().get(re.sub(r"^arms\.[^.]+\.", "", key))
+    annotation = field.annotation if field else Any
+    members = get_args(annotation) if get_origin(annotation) in (Union, UnionType) else [annotation]
+    return {get_origin(member) or member for member in members}
+
+
+def _literal(text: str) -> Any:
+    try:
+        return tomllib.loads(f"value = {text}")["value"]
+    except (RecursionError, ValueError):
+        return text
+
+
+def _as_table(value: Any) -> Any:
+    """The keys that were set, with Python objects left as they are."""
+    if isinstance(value, Settings):
+        keys = [key for key, _ in value if key in value.model_fields_set]
+        typed = {"type": kind} if isinstance(kind := getattr(value, "type", None), str) else {}
+        return typed | {key: _as_table(getattr(value, key)) for key in keys}
+    return {key: _as_table(item) for key, item in value.items()} if isinstance(value, Mapping) else value
+
+
+def _nested(table: Mapping[str, Any]) -> Table:
+    """Turn dotted keys into tables."""
+    result: Table = {}
+    for key, value in table.items():
+        head, dot, rest = str(key).partition(".")
+        part = _nested({rest: value}) if dot else _as_table(value) if isinstance(value, Settings) else value
+        both = isinstance(part, dict) and isinstance(result.get(head), dict)
+        result[head] = _merged(result[head], part) if both else part
+    return result
+
+
+def _merged(base: Table, changes: Table) -> Table:
+    result = dict(base)
+    for key, value in changes.items():
+        old = result.get(key)
+        if isinstance(old, dict) and isinstance(value, dict):
+            value = _merged(_inherited(key, old, value["type"]) if "type" in value else old, value)
+        result[key] = value
+    return result
+
+
+def _inherited(name: str, table: Table, kind: Any) -> Table:
+    """A table that changes its type sheds the keys that belonged to the old one."""
+    if name == "loss" and kind != table.get("type", kind):
+        return {key: value for key, value in table.items() if key not in ("clip_low", "clip_high")}
+    if name in TYPED and kind != table.get("type", next(iter(TYPED[name]))):
+        known = TYPED[name].get(str(kind))
+        return {key: value for key, value in table.items() if known and key in known.model_fields}
+    return table
+
+
+def _anchored(value: Any, folder: Path, keys: tuple[str, ...] = ()) -> Any:
+    """Make the paths in a table absolute."""
+    is_data = keys[-2:] in (("task", "train"), ("task", "eval"))
+    if isinstance(value, dict) and not is_data:
+        table = _nested(value) if keys[-2:-1] == ("arms",) else value
+        return {key: _anchored(item, folder, (*keys, key)) for key, item in table.items()}
+    if isinstance(value, list) and all(isinstance(item, str | Path) or callable(item) for item in value):
+        return [_anchored(item, folder, keys) for item in value]
+    if not isinstance(value, str | Path):
+        return value
+    text = str(value)
+    if keys[-1] in ("type", "rewards"):
+        return plugins.anchor(text, folder)
+    if not text or not (is_data or keys[-2:] in (("model", "name"), ("model", "tokenizer"))):
+        return value
+    path = folder / os.path.expanduser(text)  # noqa: PTH111
+    remote = not text.startswith((".", "~", "/"))
+    if is_data:
+        remote = "://" in text or (is_hub_name(text) and not os.path.exists(path.parent))  # noqa: PTH110
+    return text if remote and not os.path.exists(path) else os.path.normpath(path)  # noqa: PTH110
+
+
+def _validate(table: Table, origin: str) -> Recipe:
+    try:
+        return Recipe.model_validate(table)
+    except ValidationError as error:
+        lines = list(dict.fromkeys(_explain(detail) for detail in error.errors()))
+        raise InputError(f"{origin}: " + "\n  ".join(lines[:8])) from None
+
+
+def _explain(detail: Any) -> str:
+    place = [str(part) for part in detail["loc"]]
+    key = ".".join(place)
+    if detail["type"] == "extra_forbidden":
+        return f"there is no key '{key}'.{_suggest(place, detail['input'])}"
+    if detail["type"] == "missing":
+        example = {"model": " Set model.name.", "task": " Set task.train to a file, or task.name."}
+        return f"{key} is missing.{example.get(key, '')}"
+    if detail["type"] == "value_error":
+        return f"{key + ': ' if key else ''}{str(detail['ctx']['error']).rstrip('.')}."
+    if detail["type"] == "model_type":
+        inner = "name" if key in ("model", "task") else "type" if key in (*TYPED, "loss", "optimizer") else "KEY"
+        return f"{key} is a table, not {detail['input']!r:.60}. Set {key}.{inner}."
+    return f"{key} is {detail['input']!r:.60}. {detail['msg']}."
+
+
+def _suggest(place: list[str], value: Any) -> str:
+    known, name = known_fields(), place[-1]
+    if types := [kind for kind, table in TYPED.get(place[0], {}).items() if name in table.model_fields]:
+        return f' It belongs to {place[0]}.type = "{types[0]}".'
+    if place[:2] == ["task", "examples"]:
+        return f" An example has {' and '.join(Example.model_fields)}."
+    if name in known:
+        return f" Did you mean '{name}'? In a file, it goes above the first [table]."
+    if name in _OTHER_TRAINERS_KEYS:
+        return f" Did you mean '{_OTHER_TRAINERS_KEYS[name]}'?"
+    if len(place) == 1 and isinstance(value, dict) and (table := _nearest(name, Recipe.model_fields)):
+        return table
+    key = ".".join([*place, *map(str, list(value)[:1])] if isinstance(value, dict) else place)
+    return _nearest(key, [other for other in known if other.endswith(f".{name}")] or known, cutoff=0)
+
+
+def known_fields() -> dict[str, FieldInfo]:
+    """Every dotted key of the built-in tables and types."""
+    fields: dict[str, FieldInfo] = {}
+    for name, field in Recipe.model_fields.items():
+        tables = TYPED[name].values() if name in TYPED else [field.annotation]
+        inner = [table.model_fields for table in tables if isinstance(table, type) and issubclass(table, BaseModel)]
+        fields |= {f"{name}.{key}": each for table in inner for key, each in table.items()} or {name: field}
+    return fields
+
+
+def _nearest(name: str, known: Iterable[str], cutoff: float = 0.6) -> str:
+    return "".join(
+        f" Did you mean '{near}'?" for near in difflib.get_close_matches(name.lower(), list(known), 1, cutoff)
+    )

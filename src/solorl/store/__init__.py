@@ -1,0 +1,1 @@
+"""All that knows what a run's or an experiment's folder holds."""

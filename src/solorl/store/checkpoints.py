@@ -1,0 +1,65 @@
+"""Checkpoints: a learner's weights and optimizer state at a step, with a checksum of each file."""
+
+import logging
+import shutil
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from solorl import durable
+from solorl.store import layout
+
+logger = logging.getLogger(__name__)
+
+_KEPT = 2
+_INDEX = "checksums"
+
+
+def write_checkpoint(folder: Path, save: Callable[[Path], None]) -> None:
+    with durable.write_folder(folder) as partial:
+        save(partial)
+        durable.write_sealed(partial / _INDEX, _checksums(partial))
+
+
+def is_sound(folder: Path) -> bool:
+    try:
+        listed = durable.read_sealed(folder / _INDEX)
+        return all(durable.file_digest(folder / name) == digest for name, digest in listed.items())
+    except (durable.Damaged, OSError):
+        return False
+
+
+def _checksums(folder: Path) -> dict[str, str]:
+    files = [path for path in sorted(folder.rglob("*")) if path.is_file()]
+    return {path.relative_to(folder).as_posix(): durable.file_digest(path) for path in files}
+
+
+class Checkpoints:
+    def __init__(self, run: Path) -> None:
+        self.folder = run / layout.CHECKPOINTS
+
+    def path(self, step: int) -> Path:
+        return self.folder / f"{step:06d}"
+
+    def steps(self) -> list[int]:
+        """Newest first."""
+        names = [path.name for path in self.folder.glob("*")]
+        return sorted((int(name) for name in names if name.isdecimal()), reverse=True)
+
+    def sound(self) -> Iterator[int]:
+        for step in self.steps():
+            if is_sound(self.path(step)):
+                yield step
+            else:
+                logger.warning("%s is damaged; going back to the state before it.", self.path(step))
+
+    def save(self, step: int, save: Callable[[Path], None]) -> None:
+        self.prune()
+        write_checkpoint(self.path(step), save)
+        self.prune()
+
+    def prune(self) -> None:
+        """Remove all but the newest two, and whatever a kill left half written or half removed."""
+        for leftover in self.folder.glob(f"*{durable.PARTIAL}"):
+            shutil.rmtree(leftover)
+        for old in self.steps()[_KEPT:]:
+            durable.remove_folder(self.path(old))

@@ -1,0 +1,149 @@
+"""The journal: every step's rollouts, advantages and update, on the disk before anything depends on them."""
+
+import dataclasses
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from solorl import durable, plugins
+from solorl.algorithms.datums import datum_of
+from solorl.backends.protocol import Decoding, Update
+from solorl.errors import RunError
+from solorl.records import Loss, Rollout
+from solorl.store import layout
+
+_NAME = re.compile(r"([0-9]+)\.(sampling|prepare|commit)")
+
+
+@dataclass(frozen=True)
+class Batch:
+    """A prepared step: all that its updates need, so that a replay asks nothing of the recipe or the task."""
+
+    step: int
+    rollouts: list[Rollout]
+    advantages: list[list[float]]
+    loss: Loss
+    temperature: float
+    lr: float
+    updates: int
+    sampled_with: Decoding | None
+    discarded: list[Rollout]
+    """Sampled and paid for, but left out by the curriculum."""
+    curriculum: dict[str, Any]
+    metrics: dict[str, Any]
+    lost_rollouts: int
+
+    def as_updates(self) -> list[Update]:
+        datums = [datum_of(*pair) for pair in zip(self.rollouts, self.advantages, strict=True)]
+        first = Update(datums, self.loss, self.temperature, self.lr, self.sampled_with)
+        return [first] + [dataclasses.replace(first, sampled_with=None)] * (self.updates - 1)
+
+    def to_json(self) -> dict[str, Any]:
+        return vars(self) | {
+            "rollouts": [rollout.to_json() for rollout in self.rollouts],
+            "discarded": [rollout.to_json() for rollout in self.discarded],
+            "loss": self.loss.to_json(),
+            "sampled_with": self.sampled_with and self.sampled_with.to_json(),
+        }
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> "Batch":
+        nested: dict[str, Any] = {
+            key: [Rollout.from_json(row) for row in data[key]] for key in ("rollouts", "discarded")
+        }
+        decoding = data["sampled_with"] and Decoding.from_json(data["sampled_with"])
+        nested |= {"loss": Loss.from_json(data["loss"]), "sampled_with": decoding}
+        return cls(**data | nested)
+
+
+@dataclass
+class Sampling:
+    """A step that is still being sampled. Its calls are kept before grading, which can fail."""
+
+    step: int
+    calls: list[dict[str, Any]] = field(default_factory=list)
+    in_flight: int = 0
+    """Rollouts that were asked for and have not been kept. If a run finds any here, they were lost."""
+    lost_rollouts: int = 0
+
+
+class Journal:
+    """Reading one changes nothing, and is safe while a run writes it."""
+
+    def __init__(self, run: Path, loss_type: str | None = None) -> None:
+        """`loss_type` says where a user's own loss lies now. It takes the place of the path in the records."""
+        self.folder, self._loss_type = run / layout.JOURNAL, loss_type
+        self._steps: dict[str, int] = {"sampling": 0, "prepare": 0, "commit": 0}
+        for path in self.folder.iterdir() if self.folder.is_dir() else ():
+            if match := _NAME.fullmatch(path.name):
+                self._steps[match[2]] = max(self._steps[match[2]], int(match[1]))
+
+    @property
+    def committed(self) -> int:
+        """The number of steps whose update is done."""
+        return self._steps["commit"]
+
+    @property
+    def empty(self) -> bool:
+        return not self.begun(1)
+
+    def begun(self, step: int) -> bool:
+        return max(self._steps.values()) >= step
+
+    def _path(self, step: int, kind: str) -> Path:
+        return self.folder / f"{step:06d}.{kind}"
+
+    def _read(self, step: int, kind: str) -> Any:
+        record = durable.read_sealed(self._path(step, kind))
+        if record["step"] != step:
+            raise durable.Damaged(f"{self._path(step, kind)} holds step {record['step']}. Restore it from a copy.")
+        return record
+
+    def verify(self, reached: int = 0) -> None:
+        """Name any record that is missing or damaged. Skipping one would drop a batch from the weights.
+
+        `reached` is a step that other files show to have been trained.
+        """
+        done = max(self.committed, self._steps["prepare"] - 1, self._steps["sampling"] - 1, reached)
+        for kind, last in (("prepare", max(done, self._steps["prepare"])), ("commit", done)):
+            for step in range(1, last + 1):
+                try:
+                    durable.verify_sealed(self._path(step, kind))
+                except FileNotFoundError:
+                    raise durable.Damaged(f"{self._path(step, kind)} is missing. Restore it from a copy.") from None
+
+    def sampling(self, step: int) -> Sampling:
+        return Sampling(**self._read(step, "sampling")) if self._path(step, "sampling").exists() else Sampling(step)
+
+    def keep(self, sampling: Sampling) -> None:
+        self._write(sampling.step, "sampling", vars(sampling))
+
+    def prepared(self, step: int) -> Batch | None:
+        return self.batch(step) if step <= self._steps["prepare"] else None
+
+    def batch(self, step: int) -> Batch:
+        record = self._read(step, "prepare")
+        if self._loss_type and plugins.is_reference(record["loss"]["type"]):
+            record["loss"]["type"] = self._loss_type
+        return Batch.from_json(record)
+
+    def prepare(self, batch: Batch) -> None:
+        self._write(batch.step, "prepare", batch.to_json())
+
+    def commit(self, step: int, record: dict[str, Any]) -> None:
+        self._path(step, "sampling").unlink(missing_ok=True)
+        self._write(step, "commit", {"step": step, **record})
+
+    def commitment(self, step: int) -> dict[str, Any]:
+        return self._read(step, "commit")
+
+    def _write(self, step: int, kind: str, record: dict[str, Any]) -> None:
+        try:
+            durable.write_sealed(self._path(step, kind), record)
+        except ValueError as error:
+            raise RunError(
+                f"Step {step} gave log-probabilities or advantages that are not finite, so it was not trained on. "
+                "Start again with a lower optimizer.lr, or with smaller rewards."
+            ) from error
+        self._steps[kind] = step

@@ -1,0 +1,74 @@
+"""Evaluating a model or an adapter outside a run."""
+
+import logging
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from solorl import durable, progress
+from solorl.errors import InputError
+from solorl.models import pretrained
+from solorl.recipes.identity import changes, refuse_changes
+from solorl.recipes.recipe import Recipe
+from solorl.records import fingerprint
+from solorl.store import folder as folders
+from solorl.store import layout
+from solorl.store.manifest import new_manifest
+from solorl.training.diagnosis import Conditions, judge_evaluation
+from solorl.training.evaluation import Evaluator
+from solorl.training.run import Context, evaluated_so_far
+from solorl.training.session import Session, closing
+from solorl.training.setup import Setup
+
+logger = logging.getLogger(__name__)
+
+
+def evaluate_weights(recipe: Recipe, folder: Path, weights: str | None, context: Context) -> dict[str, Any]:
+    """Write `eval.jsonl` and `summary.json` for the recipe's model, or for `weights` in its place."""
+    if weights is not None and "://" not in weights:
+        weights = str(_weights_folder(Path(weights).expanduser().resolve()))
+    with progress.phase("reading the task and the model's files"):
+        setup = Setup(recipe, weights=weights, trains=False)
+    evaluator, checkpoint_id = Evaluator(setup), setup.start_id
+    if weights:
+        checkpoint_id = fingerprint(
+            [checkpoint_id, weights if "://" in weights else pretrained.weights_digest(weights)]
+        )
+    identity = {
+        "the evaluator": evaluator.id,
+        "the weights": checkpoint_id,
+        "evaluation.samples": recipe.evaluation.samples,
+    }
+    if recipe.evaluation.samples:
+        identity |= {"sampling.temperature": recipe.sampling.temperature, "seed": recipe.seed}
+
+    session, greedy = Session(recipe.backend, setup.blueprint, context.stop), folder / layout.EVALUATION
+    with folders.claim(folder, "evaluation") as stored, closing(session):
+        if stored and greedy.exists():
+            refuse_changes(folder, changes(stored["identity_parts"], identity))
+        else:
+            durable.remove_file(folder / layout.SUMMARY)
+            manifest = new_manifest("evaluation", setup.definition, session.call(lambda learner: learner.describe()))
+            manifest |= {"identity": fingerprint(identity), "identity_parts": identity, "weights": weights}
+            durable.write_json(folder / layout.MANIFEST, manifest)
+        with folders.recording_failure(folder, dict):
+            with progress.phase("evaluating"):
+                rows, sampled = evaluator.run(session, greedy, checkpoint_id, evaluated_so_far), []
+            for finding in judge_evaluation(rows, Conditions.of(setup)):
+                logger.warning("%s", finding.message)
+            if recipe.evaluation.samples:
+                on_progress = partial(evaluated_so_far, samples=recipe.evaluation.samples)
+                with progress.phase("sampling for pass@k"):
+                    sampled = evaluator.run_sampled(
+                        session, folder / layout.SAMPLED_EVALUATION, checkpoint_id, on_progress
+                    )
+            summary = evaluator.summarize(rows, sampled)
+            durable.write_json(folder / layout.SUMMARY, summary)
+    return summary
+
+
+def _weights_folder(given: Path) -> Path:
+    folder = given / layout.FINAL if (given / layout.FINAL).is_dir() else given
+    if not folder.is_dir() or not any(folder.glob("*.json")) or (folder / layout.MANIFEST).exists():
+        raise InputError(f"--weights: {given} holds no model or adapter. Give a finished run, or its final/ folder.")
+    return folder
