@@ -7,6 +7,8 @@ from typing import Any
 
 from solorl.errors import InputError
 from solorl.records import Message, Tokens, fingerprint
+from solorl.tasks.grading.thoughts import opens_thought
+from solorl.tasks.special_tokens import unspoken_ids
 
 # Some templates print today's date, which would give a resumed run other prompts.
 _TEMPLATE_DATE = date(2025, 1, 1)
@@ -25,7 +27,7 @@ class Chat:
         added = tokenizer.added_tokens_decoder
         special = {index: token.content for index, token in added.items() if token.special}
         special |= dict(zip(tokenizer.all_special_ids, tokenizer.all_special_tokens, strict=False))
-        self._unspoken = {index for index, text in special.items() if text not in _THINK_TAGS}
+        self._unspoken = unspoken_ids(tokenizer, special, template)
         # DeepSeek's role markers, among others, are not declared special.
         markers = {index: token.content for index, token in added.items() if _is_marker(token.content, template)}
         self._control = {index: text for index, text in (special | markers).items() if text not in _THINK_TAGS}
@@ -48,7 +50,7 @@ class Chat:
             return f"{_GUARD}{len(guarded) - 1}{_GUARD}"
 
         text = self._render([{**m, "content": self._control_text.sub(guard, m["content"])} for m in messages])
-        thinking = bool(self._template) and text.rstrip().endswith("<think>")
+        thinking = bool(self._template) and opens_thought(text)
         text += prefill
         ids = self._encode_guarded(text, guarded) if guarded else self.tokenize(text)
         if self._needs_bos and ids[:1] != [self.tokenizer.bos_token_id]:
