@@ -11,6 +11,7 @@ from solorl import durable
 from solorl.experiments.verdict import Comparison, verdict_table
 from solorl.reporting.formats import amount, are_fractions, score
 from solorl.store import layout
+from solorl.terminal import text_table
 
 Block = str | list[list[str]]
 """A paragraph, or a table's rows with its header first."""
@@ -21,17 +22,10 @@ class _Printable:
         raise NotImplementedError
 
     def __repr__(self) -> str:
-        return "\n\n".join(map(_as_text, self._blocks()))
+        return "\n\n".join(block if isinstance(block, str) else text_table(block) for block in self._blocks())
 
     def _repr_html_(self) -> str:
         return "\n".join(map(_as_html, self._blocks()))
-
-
-def _as_text(block: Block) -> str:
-    if isinstance(block, str):
-        return block
-    widths = [max(map(len, column)) for column in zip(*block, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in block)
 
 
 def _as_html(block: Block) -> str:

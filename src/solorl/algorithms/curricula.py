@@ -10,6 +10,7 @@ import numpy as np
 from pydantic import Field, model_validator
 
 from solorl import plugins
+from solorl.decimals import parse_number
 from solorl.errors import RunError
 from solorl.records import Problem, Rollout, derive_seed
 from solorl.settings import OwnSettings, Settings
@@ -149,11 +150,8 @@ class PassRateFilter(Curriculum):
 
 def _rate(value: Any) -> float:
     """A cell's number, also as a spreadsheet saves it (`0,5` or `50%`); NaN where it has none."""
-    text = str(value).strip().replace(",", ".")
-    try:
-        return float(text[:-1]) / 100 if text.endswith("%") else float(text)
-    except ValueError:
-        return math.nan
+    number = parse_number(str(value), decimal_comma="," in str(value))
+    return math.nan if number is None else float(number)
 
 
 def _tally(seen: Iterable[float | None]) -> str:

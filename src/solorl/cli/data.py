@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from solorl.errors import InputError
+from solorl.terminal import one_line
 
 if TYPE_CHECKING:
     from solorl.tasks.files import FileOptions, ProblemSet
@@ -78,10 +79,10 @@ def _parse(arguments: list[str], settings: dict[str, Any]) -> tuple[list[str], "
 
 
 def _describe(problems: "ProblemSet", show: int) -> None:
-    from solorl.tasks.files.reading import listed, printable
+    from solorl.tasks.files.reading import listed
 
     def excerpt(text: str) -> str:
-        return printable(text[:SHOWN_CHARACTERS]) + ("..." if len(text) > SHOWN_CHARACTERS else "")
+        return one_line(text[:SHOWN_CHARACTERS]) + ("..." if len(text) > SHOWN_CHARACTERS else "")
 
     layouts = [f"{origin}: {layout}" for origin, layout in problems.layouts.items()]
     lines = layouts[:SHOWN_FILES]

@@ -14,7 +14,7 @@ import solorl
 from solorl import process
 from solorl.cli import data, export, recipe, report, runs, serve, verdict
 from solorl.errors import SolorlError, Stopped
-from solorl.reporting.formats import printable
+from solorl.terminal import printable
 
 COMMANDS: dict[str, Callable[..., None]] = {
     "train": runs.train,

@@ -9,7 +9,7 @@ import typer
 import solorl
 from solorl.cli import completion
 from solorl.errors import InputError
-from solorl.reporting.formats import printable
+from solorl.terminal import printable
 
 _RECIPE_HELP = "A TOML file, or the name of a built-in recipe."
 RecipeName = Annotated[str, typer.Argument(metavar="RECIPE", help=_RECIPE_HELP, autocompletion=completion.recipes)]

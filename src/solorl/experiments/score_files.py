@@ -9,6 +9,7 @@ from numbers import Number
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from solorl.decimals import parse_number
 from solorl.errors import InputError
 from solorl.store import layout
 from solorl.tasks.files.layout import find
@@ -30,7 +31,7 @@ _TRUTH = {
     "falso": 0.0,
 }
 """Spreadsheets save booleans in their own language."""
-_NUMBER = re.compile(r"([-+]?(?:\d+[.,]?\d*|[.,]\d+)(?:e[-+]?\d+)?) ?(%?)")
+_NUMBER = re.compile(r"[-+]?(?:\d+[.,]?\d*|[.,]\d+)(?:e[-+]?\d+)? ?%?")
 _THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}([.,])\d{3} ?%?")
 
 
@@ -113,12 +114,12 @@ def _number(cell: Any, decimal_comma: bool, subject: str) -> float:
             f"{subject} has the value {quoted(cell)}, whose '{grouped[1]}' may mark decimals or thousands. "
             "Write the values with decimal points and no thousands marks."
         )
-    number = _NUMBER.fullmatch(text)
-    if not number or not math.isfinite(value := float(number[1].replace(",", "."))):
+    number = parse_number(text, decimal_comma="," in text) if _NUMBER.fullmatch(text) else None
+    if number is None or not math.isfinite(number):
         raise InputError(
             f"{subject} has the value {quoted(cell)}, which is not a number. Give a number, true or false."
         )
-    return value / 100 if number[2] else value
+    return float(number)
 
 
 def _without_recipe_keys(message: str) -> str:

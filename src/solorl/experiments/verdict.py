@@ -10,6 +10,7 @@ from solorl.errors import InputError
 from solorl.experiments import intervals, sample_size
 from solorl.experiments.scores import Scores, pair
 from solorl.records import Record
+from solorl.terminal import text_table
 
 ONE_SEED = {"tango": intervals.tango, "betting": intervals.betting, "hoeffding": intervals.hoeffding}
 METHODS = ("auto", *ONE_SEED, "seeds")
@@ -119,9 +120,7 @@ def verdict_table(comparisons: Iterable[Comparison]) -> str:
         interval = f"[{_signed(result, result.low)}, {_signed(result, result.high)}]"
         cells = [result.treatment, result.control, means, _signed(result, result.difference), interval]
         rows.append([*cells, result.method, str(result.seeds), str(result.items), result.verdict])
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-    return "\n\n".join(["\n".join(lines), *(result.sentence for result in results)])
+    return "\n\n".join([text_table(rows), *(result.sentence for result in results)])
 
 
 def _check_settings(margin: float, alpha: float, method: str, comparisons: int, bounds: tuple[float, float]) -> None:

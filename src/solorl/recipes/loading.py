@@ -18,6 +18,7 @@ from solorl.recipes import built_in_recipes
 from solorl.recipes.recipe import TYPED, Recipe
 from solorl.settings import Settings
 from solorl.tasks.files import is_hub_name
+from solorl.tasks.files.text import encoding_of
 from solorl.tasks.settings import Example
 
 Table = dict[str, Any]
@@ -62,7 +63,7 @@ def _read(name: str) -> Table:
     text = ""
     try:
         data = path.read_bytes()
-        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        text = data.decode(encoding_of(data, ("utf-16", "utf-8-sig", "utf-8")) or "utf-8")
         table = tomllib.loads(re.sub("\r\n?", "\n", text))
     except (FileNotFoundError, IsADirectoryError, NotADirectoryError):
         if name in built_in:

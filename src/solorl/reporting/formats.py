@@ -1,14 +1,6 @@
-"""Numbers and text as people read them, alike on a terminal, in a notebook and on the page."""
+"""Numbers as people read them, alike on a terminal, in a notebook and on the page."""
 
-import re
 from collections.abc import Iterable
-
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-
-
-def printable(text: str) -> str:
-    """Text from users and models, with nothing in it that a terminal would obey."""
-    return _CONTROL.sub(lambda match: repr(match[0])[1:-1], text)
 
 
 def are_fractions(scores: Iterable[float | None]) -> bool:

@@ -16,8 +16,9 @@ from rich.table import Column
 from rich.text import Text
 
 from solorl import progress
-from solorl.reporting.formats import duration, printable, score
+from solorl.reporting.formats import duration, score
 from solorl.store.budgets import SPENT
+from solorl.terminal import printable
 from solorl.training.events import Event
 
 SILENT_SECONDS = 20.0

@@ -1,10 +1,13 @@
 """A stored recipe as text to read or to pass on."""
 
-import json
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import PurePosixPath, PureWindowsPath
 from typing import Any
+
+import tomlkit
+from tomlkit.exceptions import ConvertError
 
 _PATH_KEYS = re.compile(r"model\.(name|tokenizer)|task\.(train|eval|rewards)|\w+\.type")
 _PRIVATE = re.compile(r"[._](url|address|key|token|secret|password)$")
@@ -14,7 +17,7 @@ def dotted(table: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     """The keys that are set, without the folders of this machine the address of a server, or a credential."""
     flat: dict[str, Any] = {}
     for name, value in table.items():
-        key = prefix + (name if re.fullmatch(r"[A-Za-z0-9_-]+", name) else _toml(name))
+        key = prefix + tomlkit.key(name).as_string()
         if isinstance(value, Mapping):
             flat |= dotted(value, f"{key}.")
         elif value is not None and not _PRIVATE.search(key):
@@ -42,8 +45,8 @@ def task_name(recipe: Mapping[str, Any]) -> str:
 
 
 def _toml(value: Any) -> str:
-    if isinstance(value, Mapping):
-        return "{" + ", ".join(f"{_toml(key)} = {_toml(item)}" for key, item in value.items()) + "}"
-    if isinstance(value, list):
-        return "[" + ", ".join(map(_toml, value)) + "]"
-    return json.dumps(value, ensure_ascii=False)
+    """On one line, as it would stand in a list. TOML cannot say None, which an option from Python may hold."""
+    values = tomlkit.array()
+    with suppress(ConvertError):
+        values.append(value)
+    return values[0].as_string() if values else repr(value)

@@ -74,12 +74,11 @@ def _base_model(run: Path, manifest: dict[str, Any]) -> str:
 
 
 def _cached_snapshot(name: str, commit: str) -> str | None:
-    from huggingface_hub import try_to_load_from_cache
+    from huggingface_hub import snapshot_download
 
-    with suppress(ValueError):
-        config = try_to_load_from_cache(name, "config.json", revision=commit)
-        if isinstance(config, str) and any(Path(config).parent.glob("*model*.safetensors")):
-            return str(Path(config).parent)
+    with suppress(ValueError, OSError):
+        folder = snapshot_download(name, revision=commit, local_files_only=True, allow_patterns="config.json")
+        return folder if any(Path(folder).glob("*model*.safetensors")) else None
     return None
 
 

@@ -8,7 +8,8 @@ import numpy as np
 
 from solorl.errors import InputError, missing_extra
 from solorl.tasks.files.layout import needed_columns
-from solorl.tasks.files.reading import Reading, Row, Table, printable
+from solorl.tasks.files.reading import Reading, Row, Table
+from solorl.terminal import one_line
 
 HUB_NAME = re.compile(r"(?P<name>\w[\w.-]*/\w[\w.-]*)(?::(?P<config>[^@:/]+))?(?:@(?P<split>[^@/]+))?", re.ASCII)
 MAX_DOWNLOAD = 2 << 30
@@ -16,7 +17,7 @@ MAX_DOWNLOAD = 2 << 30
 
 
 def hub_table(source: str, reading: Reading) -> Table:
-    origin = printable(source)
+    origin = one_line(source)
     address = HUB_NAME.fullmatch(re.sub("^hf://(datasets/(?=.+/))?", "", source))
     if not address:
         raise InputError(
@@ -45,7 +46,7 @@ def hub_table(source: str, reading: Reading) -> Table:
             dataset = datasets.load_dataset(name, config, split=split)
     except Exception as error:  # The library raises types of its own, of the hub's client and of each reader.
         raise InputError(
-            f"{subject} cannot be loaded ({printable(str(error).strip()[:400])}). Check the name and the connection; "
+            f"{subject} cannot be loaded ({one_line(str(error).strip()[:400])}). Check the name and the connection; "
             f"a configuration and a split are written hf://{name}:config@split."
         ) from error
     return dataset_table(dataset, origin, reading)

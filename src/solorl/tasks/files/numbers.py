@@ -6,6 +6,7 @@ from decimal import Decimal, InvalidOperation
 from functools import cached_property
 from typing import Self
 
+from solorl.decimals import parse_number
 from solorl.errors import InputError
 from solorl.tasks.files.reading import Reading, Table, quoted
 
@@ -68,7 +69,8 @@ class NumberStyle:
             return cell
         sign, digits, unit = amount.groups("")
         if _WITH_COMMA.fullmatch(digits) and ("," in digits or "." in digits) and self._decimal_comma:
-            digits = re.sub(rf"\.|{_GAP}", "", digits).replace(",", ".")
+            number = parse_number(re.sub(_GAP, ".", digits), decimal_comma=True)
+            digits = digits if number is None else f"{number:f}"
         elif _WITH_POINT.fullmatch(digits):
             # An ordinary space may part two numbers, as in "12 345".
             digits = re.sub("[\xa0\u202f\u2009'\u2019]", "", digits)

@@ -3,11 +3,11 @@
 import difflib
 import re
 from collections.abc import Iterator
-from fnmatch import fnmatch
 from pathlib import Path
 
 from solorl.errors import InputError
-from solorl.tasks.files.reading import Reading, listed, printable, quoted
+from solorl.tasks.files.reading import Reading, listed, quoted
+from solorl.terminal import one_line
 
 DATA_FILE = re.compile(r"\.(jsonl?|ndjson|[ct]sv|parquet|pq|xls[xm]?|ods|arrow|feather)(\.(gz|bz2|xz|zst))?$", re.I)
 _COMPANION = re.compile(r"(readme|licen[cs]e|citation)\b.*|(dataset_infos?|dataset_dict|state)\.json", re.I)
@@ -21,7 +21,7 @@ def is_glob(name: str) -> bool:
 
 def data_files(path: Path, reading: Reading) -> list[Path]:
     """The files in sorted order, each once however many links lead to it."""
-    name = printable(str(path))
+    name = one_line(str(path))
     if path.is_file():
         return [path]
     if path.is_dir():
@@ -30,7 +30,7 @@ def data_files(path: Path, reading: Reading) -> list[Path]:
         matches = [path]
     elif path.exists():
         raise InputError(f"{name} is a pipe or a device, which cannot be read twice. Save the data to a file.")
-    elif not (matches := list(_glob(Path(), path.parts)) if is_glob(str(path)) else []):
+    elif not (matches := _glob(path) if is_glob(str(path)) else []):
         raise no_such_path(path)
 
     found: dict[Path, Path] = {}
@@ -43,7 +43,7 @@ def data_files(path: Path, reading: Reading) -> list[Path]:
             # A pattern that spells out a suffix asks for such files, whatever the suffix.
             if DATA_FILE.search(file.name) or (file is match and path.suffix and not is_glob(path.suffix)):
                 if not file.is_file():
-                    raise InputError(f"{printable(str(file))} is a broken link or no ordinary file. Remove it.")
+                    raise InputError(f"{one_line(str(file))} is a broken link or no ordinary file. Remove it.")
                 found.setdefault(file.resolve(), file)
             else:
                 others.append(file.name)
@@ -51,7 +51,7 @@ def data_files(path: Path, reading: Reading) -> list[Path]:
         instead = f", only {listed(others, 5)}" if others else ""
         raise InputError(f"{name} has no JSON, CSV, TSV, Parquet or xlsx files{instead}. Name the data file itself.")
     if others:
-        reading.note(name, f"left out for their suffixes: {listed(others, 5)}")
+        reading.note(name, f"left out for their suffixes: {listed(dict.fromkeys(others), 5)}")
     files = sorted(found.values())
     splits = {word for file in files for word in _SPLIT.findall(str(file).lower())[-1:]}
     if "train" in splits and len(splits) > 1:
@@ -60,7 +60,7 @@ def data_files(path: Path, reading: Reading) -> list[Path]:
 
 
 def no_such_path(path: Path) -> InputError:
-    name = printable(str(path))
+    name = one_line(str(path))
     if is_glob(name):
         return InputError(f"{name} matches no file. Check the pattern.")
     for wrong in (path, *path.parents):
@@ -76,7 +76,7 @@ def no_such_path(path: Path) -> InputError:
 def _saved_split(folder: Path, split: str) -> Path:
     if not (folder / split).is_dir():
         splits = listed(entry.name for entry in _entries(folder) if entry.is_dir())
-        raise InputError(f"{printable(str(folder))} has no split {quoted(split)}. Name one of its folders: {splits}.")
+        raise InputError(f"{one_line(str(folder))} has no split {quoted(split)}. Name one of its folders: {splits}.")
     return folder / split
 
 
@@ -96,16 +96,10 @@ def _folders(root: Path) -> Iterator[Path]:
             pending += [entry for entry in reversed(_entries(folder)) if entry.is_dir()]
 
 
-def _glob(base: Path, parts: tuple[str, ...]) -> Iterator[Path]:
-    """Like `glob.glob`, which follows link loops and takes the folder `data [v2]` for a pattern."""
-    if not parts:
-        yield base
-    elif base.is_dir():
-        if parts[0] == "**":
-            matches = list(_folders(base))
-        elif (base / parts[0]).exists():
-            matches = [base / parts[0]]
-        else:
-            matches = [entry for entry in _entries(base) if fnmatch(entry.name.lower(), parts[0].lower())]
-        for match in matches:
-            yield from _glob(match, parts[1:])
+def _glob(path: Path) -> list[Path]:
+    """The pattern begins below the last folder that exists, so `data [v2]` is a name."""
+    from wcmatch import glob
+
+    root = next(folder for folder in path.parents if folder.is_dir())
+    found = glob.glob(path.relative_to(root).as_posix(), root_dir=root, flags=glob.GLOBSTAR | glob.IGNORECASE)
+    return sorted(root / name for name in found if not any(map(_LITTER.match, Path(name).parts)))

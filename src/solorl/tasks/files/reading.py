@@ -1,12 +1,12 @@
 """What every reader is given and what it hands back."""
 
-import re
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
 from solorl.tasks.files.options import FileOptions
+from solorl.terminal import one_line
 
 MAX_ROW = 16_000_000
 """Characters in one row."""
@@ -72,18 +72,10 @@ class Reading:
         ]
 
 
-_CONTROLS = re.compile("[\0-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
-
-
-def printable(text: str) -> str:
-    """`text` on one line, with anything that a terminal would obey spelled out."""
-    return _CONTROLS.sub(lambda match: ascii(match[0])[1:-1], text)
-
-
 def quoted(value: object, width: int = 60) -> str:
     """The start of a user's value, for a message."""
     text = str(value)
-    return f"'{printable(text[:width])}{'...' if len(text) > width else ''}'"
+    return f"'{one_line(text[:width])}{'...' if len(text) > width else ''}'"
 
 
 def listed(values: Iterable[object], most: int = 12) -> str:

@@ -13,12 +13,13 @@ from solorl.tasks.files.hub import HUB_NAME, dataset_table, hub_table
 from solorl.tasks.files.json_rows import json_table, looks_like_json
 from solorl.tasks.files.layout import needed_columns
 from solorl.tasks.files.paths import DATA_FILE, data_files
-from solorl.tasks.files.reading import Reading, Table, listed, printable, quoted
-from solorl.tasks.files.text import SAMPLE, detect_encoding, open_bytes, open_text
+from solorl.tasks.files.reading import Reading, Table, listed, quoted
+from solorl.tasks.files.text import SAMPLE, file_encoding, open_bytes, open_text
+from solorl.terminal import one_line
 
 _UNREADABLE = {
     b"\xd0\xcf\x11\xe0": "is an old xls workbook, or has a password. Save it as xlsx or CSV",
-    b"\x28\xb5\x2f\xfd": "is compressed with Zstandard. Unpack it with zstd -d",
+    b"\x89PNG": "is an image and not a text file. Save the data as JSON Lines, CSV, Parquet or xlsx",
     b"version https://git-lfs": "is a Git LFS pointer and not the data. Run git lfs pull",
     b"%PDF": "is a PDF file. Save the data as JSON Lines, CSV, Parquet or xlsx",
     b"\x80\x04": "is a pickle, which could run code. Save the data as JSON Lines or Parquet",
@@ -35,7 +36,7 @@ def blamed_on(origin: str) -> Iterator[None]:
         raise
     except OSError as error:
         if error.errno:
-            raise InputError(f"{printable(str(error.filename or origin))} cannot be read: {error.strerror}.") from error
+            raise InputError(f"{one_line(str(error.filename or origin))} cannot be read: {error.strerror}.") from error
         raise _damaged(origin, error) from error
     except UnicodeError as error:
         raise InputError(f"{origin} cannot be decoded ({error}). Save it as UTF-8, or set task.encoding.") from error
@@ -44,7 +45,7 @@ def blamed_on(origin: str) -> Iterator[None]:
 
 
 def _damaged(origin: str, error: Exception) -> InputError:
-    detail = f"{type(error).__name__}: {printable(str(error)[:200])}"
+    detail = f"{type(error).__name__}: {one_line(str(error)[:200])}"
     return InputError(f"{origin} cannot be read, and may be damaged or cut off ({detail}). Copy or export it again.")
 
 
@@ -113,15 +114,15 @@ def _named_tables(source: str | os.PathLike[str], reading: Reading) -> Iterator[
     name = os.fspath(source)
     if not name.strip():
         raise InputError("The path of the problems is empty. Name a file, a folder or a glob.")
-    with blamed_on(printable(name)):
+    with blamed_on(one_line(name)):
         if isinstance(source, str) and is_hub_name(source):
             yield hub_table(source, reading)
             return
         if re.match(r"\w{2,}://", name):
-            raise InputError(f"{printable(name)} is an address. Download the file, or write hf://owner/name.")
+            raise InputError(f"{one_line(name)} is an address. Download the file, or write hf://owner/name.")
         paths = data_files(Path(name).expanduser(), reading)
     for path in paths:
-        with blamed_on(origin := printable(str(path))):
+        with blamed_on(origin := one_line(str(path))):
             yield from _file_tables(path, origin, reading)
 
 
@@ -146,7 +147,7 @@ def _file_tables(path: Path, origin: str, reading: Reading) -> Iterator[Table]:
 
         yield arrow_table(path, origin, reading, stream=not magic.startswith(b"ARROW1"))
     else:
-        encoding = detect_encoding(path, origin, reading)
+        encoding = file_encoding(path, origin, reading)
         with open_text(path, encoding) as text:
             sample = text.read(SAMPLE)
         if re.match(r"\s*<(!doctype|html|\?xml)", sample, re.IGNORECASE):

@@ -16,8 +16,9 @@ from solorl.errors import InputError
 from solorl.tasks.files.grid import data_rows, find_header
 from solorl.tasks.files.layout import fold
 from solorl.tasks.files.numbers import ShownNumber, number_text
-from solorl.tasks.files.reading import HEAD_ROWS, Reading, Row, Table, listed, printable, quoted
+from solorl.tasks.files.reading import HEAD_ROWS, Reading, Row, Table, listed, quoted
 from solorl.tasks.files.text import open_bytes
+from solorl.terminal import one_line
 
 MAX_PART = 1 << 30
 """Bytes in a part that is unpacked whole, as all but the worksheets are."""
@@ -38,7 +39,7 @@ def workbook_tables(path: Path, origin: str, reading: Reading) -> Iterator[Table
         with closing(book):
             sheet, header = _choose_sheet(book.worksheets, origin, reading)
             if len(book.worksheets) > 1:
-                origin = f"{origin}, sheet {printable(sheet.title)}"
+                origin = f"{origin}, sheet {one_line(sheet.title)}"
             yield Table(origin, lambda: data_rows(_grid(sheet), header, origin, reading, ragged=True), cells=True)
 
 

@@ -11,6 +11,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+import platformdirs
 import torch
 from torch import Tensor
 
@@ -57,7 +58,7 @@ def library() -> ctypes.CDLL:
     identity += [path.read_text() for path in sorted(_HERE.glob("*.[ch]"))]
     key = hashlib.sha256("\0".join(identity).encode()).hexdigest()[:24]
     try:
-        folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "solorl"
+        folder = platformdirs.user_cache_path("solorl")
         loaded = ctypes.CDLL(str(_find(folder, key) or _compile(compiler, folder, key)))
     except (OSError, RuntimeError, subprocess.CalledProcessError):  # a home that is missing, full or read-only
         with tempfile.TemporaryDirectory() as temporary:
