@@ -93,6 +93,30 @@ def test_a_reference_may_be_a_number(reference):
     assert grade(r"\boxed{0}", 0)
 
 
+@pytest.mark.parametrize(
+    "reference",
+    [np.array([0.1], np.float32), np.array([["1/10"]], object), np.array(b"0.1"), np.str_(".1"), [0.1], ("0.1",)],
+    ids=repr,
+)
+def test_an_array_or_list_of_one_stands_for_its_member(reference):
+    assert grade(r"\boxed{\frac{1}{10}}", reference)
+    assert not grade(r"\boxed{\frac{1}{11}}", reference)
+
+
+@pytest.mark.parametrize("reference", [np.array([1, 2]), {"value": 1}, 10**5000], ids=["array", "mapping", "huge"])
+def test_what_is_not_one_reference_is_refused(reference):
+    with pytest.raises(InputError, match="reference"):
+        grade("1", reference)
+
+
+@QUICK
+@given(st.integers(1, 10**4), st.integers(1, 999))
+def test_a_fraction_equals_its_float_and_its_ten_decimals(numerator, denominator):
+    for reference in (numerator / denominator, f"{numerator / denominator:.10f}"):
+        assert grade(f"{numerator}/{denominator}", reference)
+        assert not grade(f"{numerator * 1000 + 1}/{denominator * 1000}", reference)
+
+
 def test_a_completion_that_is_not_text_is_refused():
     with pytest.raises(InputError, match="as text, not list"):
         grade([{"role": "assistant", "content": "5"}], "5")

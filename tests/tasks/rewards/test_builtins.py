@@ -101,6 +101,34 @@ def test_eval_reward_chooses_the_judge_even_if_it_earns_nothing():
             ],
         ),
         ("choice", "(A) Rome", ["Answer: A", "Answer: option A, Rome"], ["A dog.", "The answer is a city", "I think"]),
+        (
+            "choice",
+            "D",
+            [
+                r"So \boxed{5}. The answer is (D).",
+                r"So \boxed{x}. Answer: D",
+                r"So \boxed{F = 20}, which is option D.",
+                "\\boxed{12}\n\nD",
+                r"Answer: D, since \boxed{t = 3}",
+                r"\boxed{D} because \boxed{t = 3}",
+                r"\boxed{A}. Wait, no. Answer: D",
+            ],
+            [r"\boxed{A} or \boxed{D}", r"\boxed{D}. Wait, no. Answer: A", r"(D) fails, so \boxed{7}", "Answer: AD"],
+        ),
+        *(
+            (
+                "choice",
+                reference,
+                ["BD", "Answer: D, B", "The answer is B and D.", r"\boxed{B}, \boxed{D}", "Answer: (B) 4 and (D) 8"],
+                ["B", "Answer: B or D", "Answer: B, C, D", r"\boxed{B} or \boxed{D}"],
+            )
+            for reference in ("BD", "B, D", "(B)(D)", '["B", "D"]')
+        ),
+        ("choice", r"\textbf{(C) }\frac12", ["C", r"\boxed{0.5}"], [r"\boxed{0.5} Answer: B", r"\boxed{3}"]),
+        ("choice", "3", ["Answer: 3", r"\boxed{(3)}"], ["C", "2"]),
+        ("exact", '["New York"]', ["New York", '["New York"]'], ["York"]),
+        ("exact", "Oslo", ["[THINK]Bergen[/THINK]Oslo"], [r"\boxed{Bergen} or \boxed{Oslo}", "[THINK]Oslo"]),
+        ("first_integer", "(12)", ["-12"], ["12"]),
         ("first_integer", "79", ["The answer is 79, since 80", " 079.", "79,60"], ["60 or 79", "790", "-79", "none"]),
         ("first_integer", "-1200", ["It is -1,200."], ["1200", "-1"]),
         ("first_integer", "1/2", [], ["1", "1/2"]),
@@ -116,6 +144,21 @@ def test_a_regex_with_a_group_judges_its_last_match():
     assert scorer.needs_reference
     assert score(scorer, "<a>3</a> <a> 15 </a>") == Score(1.0, 1.0, {"regex": 1.0}, "15")
     assert score(scorer, "<a>15</a> <a>3</a>").reward == score(scorer, "15").reward == 0
+
+
+def test_a_regex_that_names_a_thoughts_mark_sees_it():
+    scorer = rewards("regex", reward_regex=r"</reasoning>\s*<a>(.*?)</a>")
+    assert score(scorer, "<reasoning>3 * 5</reasoning> <a>15</a>").reward == 1
+
+
+def test_an_index_beside_lettered_options_fails_its_own_ideal_reply():
+    scorer, problem = rewards("choice"), Problem("p", "Which is prime? (A) 4 (B) 7 (C) 9", "1")
+    assert scorer.score([Reply(problem, scorer.ideal_reply(problem))])[0].correct == 0
+
+
+def test_think_pays_for_a_thought_in_any_familys_marks():
+    for text in ("[THINK]3*5[/THINK]15", "<|channel|>analysis<|message|>3*5<|end|><|channel|>final<|message|>15"):
+        assert list(score(rewards("think"), text).terms.values())[:2] == [1, 2]
 
 
 def test_a_regex_without_a_group_pays_for_form_and_leaves_judging_to_others():

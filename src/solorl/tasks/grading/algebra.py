@@ -6,11 +6,14 @@ only about what has no numerical value.
 
 import functools
 import re
+from fractions import Fraction
 from typing import Any
 
 import sympy
 from latex2sympy2_extended.latex2sympy2 import ConversionConfig, latex2sympy
 from math_verify import verify
+
+from solorl.tasks.grading.stored import is_rounded, rounds_to
 
 _CONVERSION = ConversionConfig(interpret_as_mixed_fractions=False, lowercase_symbols=False)
 _DECIMAL = re.compile(r"(?<![\d.])(\d*)\.(\d+)")
@@ -21,6 +24,8 @@ _LETTER = re.compile(r"(\\[A-Za-z]+|_\{[^{}]*\})|([A-Za-z])(?![_'])")
 
 def equivalent(answer: str, reference: str) -> bool:
     try:
+        if is_rounded(reference):
+            return rounds_to(Fraction(str(_evaluated(_parse(answer)).evalf(80))), reference)
         return _equivalent(_parse(answer), _parse(reference))
     except MemoryError:
         raise

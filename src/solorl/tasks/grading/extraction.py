@@ -1,8 +1,9 @@
-"""Finds the final answer in what a model said: the last closed box, else the last statement, else the last number."""
+"""Finds the final answer in what a model said: the last closed boxes, else the last statement, else the last number."""
 
 import re
 
-from solorl.tasks.grading.boxes import MAX_ANSWER, has_box, last_box
+from solorl.tasks.grading.box_lists import boxed_answer
+from solorl.tasks.grading.boxes import MAX_ANSWER, has_box
 from solorl.tasks.grading.quantities import QUALIFIER
 from solorl.tasks.grading.statements import stated_answer
 
@@ -35,7 +36,7 @@ _VERB = re.compile(r".*\b(?:is|are|was|were|be|has|have|equals)\b:? (?=\D{0,20}\
 
 def final_answer(text: str) -> str | None:
     """The final answer as it was written, or None if the text gives none."""
-    if (boxed := last_box(text)) is not None:
+    if (boxed := boxed_answer(text)) is not None:
         return boxed or None
     if (stated := stated_answer(text)) is not None:
         return None if has_box(stated) else _without_narration(stated) or None

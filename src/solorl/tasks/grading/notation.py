@@ -4,6 +4,7 @@ import re
 import unicodedata
 
 from solorl.tasks.grading.boxes import closing_brace
+from solorl.tasks.grading.python_notation import without_code
 
 FUNCTIONS = "sqrt|pi|arcsin|arccos|arctan|sinh|cosh|tanh|sin|cos|tan|cot|sec|csc|log|ln|exp"
 
@@ -25,6 +26,12 @@ _SIGNS = str.maketrans(
         "∈": r"\in ",
         "∅": r"\{\}",
         "\u222a": r"\cup ",
+        "\u2229": r"\cap ",
+        "\u2216": r"\setminus ",
+        "\u2209": r"\notin ",
+        "\u2223": "|",
+        "\u6216": " or ",
+        "\u4e14": " and ",
         "θ": r"\theta ",
         "¢": " cents",
         "Ω": " ohms",
@@ -42,9 +49,10 @@ _BARE_FACTOR = re.compile(r"(\}|\\pi) +(?!cm|mm|km|ft|in|or)(?=[a-z]{1,2}\b)")
 _REWRITES = [
     (re.compile(pattern), replacement)
     for pattern, replacement in [
-        (r"\\\\(?:\[\d+\w\w\])?", " ; "),
+        (r"\\\\(?:\[\d+\w\w\])?|\\cr(?![a-z])", " ; "),
+        (r"(?:(?<=\bR)|(?<=\{[RZQNC]\})|(?<=[)\]])) ?\\ (?=\\?\{)", r"\\setminus "),
         (r"\\[()\[\]]|\\?[$\u20ac\u00a3\u00a5\u20b9]|\\(?:pounds|euro|textdollar)\b", ""),
-        (r"\\(?:left|right)(?![a-z])\.?|\\(?:[bB]igg?[lr]?|displaystyle|textstyle|rm|bf)(?![a-z])", ""),
+        (r"\\(?:left|middle|right)(?![a-z])\.?|\\(?:[bB]igg?[lr]?|displaystyle|textstyle|rm|bf)(?![a-z])", ""),
         (r"(?<=\d)(?:,\\! ?|\{,\}|\\[,;: ] ?| )(?=\d{3}(?![\d/]))", "\0"),
         (r"(?<![\d.])\d{1,3}(?:\0\d{3})+", lambda number: number[0].replace("\0", "")),
         (r"\0|\\[,;: ]|\\q?quad(?![a-z])", " "),
@@ -64,16 +72,26 @@ _REWRITES = [
         (r">=", r"\\ge "),
         (r"\\lt(?![a-z])", "<"),
         (r"\\gt(?![a-z])", ">"),
-        (r"\\[lr]?vert(?![a-z])", "|"),
+        (r"\\(?:[lr]?vert|mid)(?![a-z])", "|"),
+        (r"\\colon(?![a-z])", ":"),
+        (r"\\not ?=|(?<=[A-Za-z] )!=|(?<=\b[xyt])!=", r"\\ne "),
+        (r"\\not ?\\in(?![a-z])", r"\\notin "),
         (r"\\lbrace", r"\\{"),
         (r"\\rbrace", r"\\}"),
-        (r"\\begin\{array\}\{[clr]+\}", r"\\begin{matrix}"),
+        (r"\\(?:backslash|smallsetminus)(?![a-z])|(?<=[A-Z})\]]) ?- ?(?=\\\{)", r"\\setminus "),
+        (r"\\lbrack", "["),
+        (r"\\rbrack", "]"),
+        (r"\\begin\{array\} ?(?:\[[tcb]\] ?)?\{(?:[^{}]|\{[^{}]{0,20}\}){0,80}\}", r"\\begin{matrix}"),
         (r"\\end\{array\}", r"\\end{matrix}"),
+        (r"(\\(?:begin|end)\{[pbB]?)(?:smallmatrix\}|matrix\*\}(?:\[[clr]\])?)", r"\1matrix}"),
+        (r"\\hline(?![a-z])", ""),
+        (r"[(\[] ?(\\begin\{matrix\}(?:(?!\\begin|\\end).)*\\end\{matrix\}) ?[)\]]", r"\1"),
+        (r"^ ?\[ ?((?:\[[^\[\]]+\],? ?){2,})\] ?$", lambda rows: _matrix(rows[1])),
         (r"\\angle ?(?=[A-Z])", "angle "),
         (r"\\langle", "("),
         (r"\\rangle", ")"),
         (r"\\(?:emptyset|varnothing)", r"\\{\\}"),
-        (r"\\mathbb ?\{R\}|(?i:\ball real numbers\b)", r"(-\\infty,\\infty)"),
+        (r"\\mathbb ?(?:\{R\}|R)|(?i:\ball real(?: number)?s\b)", r"(-\\infty,\\infty)"),
         (r"(?<![\\\w])(?i:inf(?:inity)?)\b", r"\\infty "),
         (r"\+ ?\\infty", r"\\infty"),
         (r"^ ?(?i:negative|minus) (?=[\d\\])", "-"),
@@ -96,7 +114,9 @@ _REWRITES = [
 
 def normalize(answer: str) -> str:
     """Drop styling, spacing and currency signs, and spell each sign, fraction and power in one way."""
+    answer = without_code(answer)
     if not answer.isascii():
+        answer = answer.replace("\u211d", r"\mathbb{R}")
         answer = _SUPERSCRIPT.sub(lambda power: f"^{{{power[0]}}}", answer)
         answer = _VULGAR_FRACTION.sub(r" \g<0>", answer).replace("\u00ba", "\u00b0")
         answer = unicodedata.normalize("NFKC", answer).translate(_SIGNS)
@@ -108,6 +128,12 @@ def normalize(answer: str) -> str:
     for pattern, replacement in _REWRITES:
         answer = pattern.sub(replacement, answer)  # type: ignore[call-overload]
     return " ".join(answer.split()).removesuffix(".").strip()
+
+
+def _matrix(rows: str) -> str:
+    """Nested lists, as code writes a matrix."""
+    cells = [row.replace(",", " & ") for row in re.findall(r"\[([^\]]+)\]", rows)]
+    return rf"\begin{{matrix}} {' ; '.join(cells)} \end{{matrix}}"
 
 
 def _unstyled(answer: str) -> str:

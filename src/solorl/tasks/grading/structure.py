@@ -21,6 +21,11 @@ class Collection(NamedTuple):
         return self.kind not in ("list", "set", "union")
 
 
+class Inequality(NamedTuple):
+    variable: str
+    interval: str
+
+
 def split(text: str, separator: str) -> list[str]:
     """Split at a pattern, outside all brackets. The separators are returned too, at the odd places."""
     parts, start, depth = [], 0, 0
@@ -64,8 +69,8 @@ def read_collection(text: str) -> Collection | None:
     return Collection("set" if text[0] == "{" else text[0] + text[-1], members)
 
 
-def as_interval(text: str) -> str | None:
-    """The interval that an inequality such as `1 < x \\le 3` describes."""
+def read_inequality(text: str) -> Inequality | None:
+    """One that bounds a variable, such as `1 < x \\le 3`."""
     parts = split(text, _INEQUALITY)
     signs = parts[1::2]
     if signs and all(sign in (">", r"\ge") for sign in signs):
@@ -73,10 +78,13 @@ def as_interval(text: str) -> str | None:
     elif not all(sign in ("<", r"\le") for sign in signs):
         return None
     if len(parts) == 3:
-        parts = [r"-\infty", "<", *parts] if _VARIABLE.fullmatch(parts[0]) else [*parts, "<", r"\infty"]
+        # Of two letters, the later is the variable, as in `a < x`.
+        variable = max(filter(_VARIABLE.fullmatch, parts[::2]), default=None)
+        parts = [r"-\infty", "<", *parts] if variable == parts[0] else [*parts, "<", r"\infty"]
     if len(parts) != 5 or not _VARIABLE.fullmatch(parts[2]):
         return None
-    return f"{'(' if parts[1] in '<>' else '['}{parts[0]}, {parts[4]}{')' if parts[3] in '<>' else ']'}"
+    opener, closer = "(" if parts[1] in "<>" else "[", ")" if parts[3] in "<>" else "]"
+    return Inequality(parts[2], f"{opener}{parts[0]}, {parts[4]}{closer}")
 
 
 def unwrapped(text: str) -> str:

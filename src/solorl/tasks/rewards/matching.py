@@ -6,33 +6,29 @@ from collections.abc import Callable
 
 from solorl.errors import InputError
 from solorl.records import Reply
-from solorl.tasks.grading import reference_answer
-from solorl.tasks.grading.boxes import MAX_ANSWER, last_box
+from solorl.tasks.grading import judge, reference_answer
+from solorl.tasks.grading.box_lists import boxed_answer
+from solorl.tasks.grading.boxes import MAX_ANSWER
+from solorl.tasks.grading.choices import chosen_options, named_options, read_labelled
 from solorl.tasks.grading.notation import normalize
 from solorl.tasks.grading.statements import stated_answer
-from solorl.tasks.grading.thoughts import split_thought
+from solorl.tasks.grading.stored import listed_strings, signed
+from solorl.tasks.grading.thoughts import has_mark, split_thought
 from solorl.tasks.rewards.terms import Builtin, Outcome
 
 Reader = Callable[[str], str | None]
 
 _NUMBER = re.compile(r"([-\u2212]?)([0-9]{1,3}(?:,[0-9]{3})+(?![0-9])|[0-9]+)")
-# "A" and "I" are also words, so they need a sign after them.
-_OPTION = re.compile(
-    r"(?i:(?:option|choice|letter) )?(?:[(\[] ?([A-Za-z\d]) ?[)\]]|([A-Za-z\d])(?:$|[).:](?= |$))"
-    r"|([B-HJ-Z])(?=,? )|([AI])(?= -|,))"
-)
-_MENTION = re.compile(r"\(([A-Z])\)|(?i:\boption|\bchoice) ([A-Z])\b")
-_SECOND_OPTION = re.compile(
-    r"(?:\bor|\band|[,/]|^) ?(?i:maybe |option )?\(?[A-Z](?:[).,]|$| or\b)"
-    r"|\([A-Z]\)|\bor (?:maybe )?\w\b"
-)
+_LETTERED_OPTIONS = re.compile(r"(?<!\w)\(?A[).:] .{1,2000}?(?<!\w)\(?B[).:] ", re.DOTALL)
 
 
-def _matcher(read_reply: Reader, read_reference: Reader) -> Callable[[Reply], Outcome]:
+def _matcher(read_reply: Reader, read_reference: Reader, whole: bool = False) -> Callable[[Reply], Outcome]:
     def score(reply: Reply) -> Outcome:
-        prediction = read_reply(split_thought(reply.text, reply.thinking).said)
-        expected = read_reference(reference_answer(reply.problem.reference) or "")
-        correct = bool(expected) and prediction == expected
+        prediction = read_reply(reply.text if whole else split_thought(reply.text, reply.thinking).said)
+        reference = reference_answer(reply.problem.reference) or ""
+        members = listed_strings(reference) or []
+        forms = [reference, *members] if len(members) == 1 else [reference]
+        correct = bool(prediction) and prediction in map(read_reference, forms)
         return Outcome(float(correct), correct, prediction and prediction[:MAX_ANSWER])
 
     return score
@@ -48,29 +44,25 @@ def _phrase(text: str) -> str:
 
 
 def _stated(text: str) -> str:
-    return _phrase(last_box(text) or stated_answer(text) or text)
+    return _phrase(boxed_answer(text) or stated_answer(text) or text)
 
 
-def _option(text: str) -> str | None:
-    """The option that `text` opens with, unless it goes on to name another."""
-    text = normalize(text.strip()[:MAX_ANSWER].replace("*", ""))
-    option = _OPTION.match(text)
-    if not option or _SECOND_OPTION.search(text[option.end() :]):
-        return None
-    return option[option.lastindex or 0].upper()
-
-
-def _choice(text: str) -> str | None:
-    if (stated := last_box(text) or stated_answer(text)) is not None:
-        return _option(stated)
-    if option := _option(text):
-        return option
-    mentioned = {"".join(groups) for groups in _MENTION.findall(text)}
-    return mentioned.pop() if len(mentioned) == 1 and not re.search(r"\bor \(?[A-Z]\b", text) else None
+def _choice(reply: Reply) -> Outcome:
+    reference = reference_answer(reply.problem.reference) or ""
+    expected = named_options(", ".join(listed_strings(reference) or [reference])) or ""
+    # An index does not say whether it counts from 0 or from 1, and echoing it picks no lettered option.
+    if expected.isdigit() and _LETTERED_OPTIONS.search(reply.problem.messages[-1]["content"]):
+        expected = ""
+    prediction = chosen_options(split_thought(reply.text, reply.thinking).said, numbered=expected.isdigit())
+    if expected and not (prediction or "").isalpha() and read_labelled(normalize(reference[:MAX_ANSWER])):
+        result = judge(reply.text, reference, reply.thinking)  # The option's value picks it as well as its letter.
+        return Outcome(float(result.correct), result.correct, result.prediction, result.error)
+    correct = bool(expected) and prediction == expected
+    return Outcome(float(correct), correct, prediction)
 
 
 def _integer(text: str) -> str | None:
-    text = text.removesuffix(".0")
+    text = signed(text).removesuffix(".0")
     return _first_integer(text) if _NUMBER.fullmatch(text) else None
 
 
@@ -95,9 +87,11 @@ def regex(pattern: str | None) -> Builtin:
         groups = [match[1] for match in compiled.finditer(text)]
         return _plain(groups[-1] or "") if groups else None
 
-    return Builtin(_matcher(captured, _plain), judges=True, identity=pattern)
+    # A pattern that names a thought's mark could never match what is left without the thoughts.
+    whole = has_mark(pattern.replace("\\", ""))
+    return Builtin(_matcher(captured, _plain, whole), judges=True, identity=pattern)
 
 
 EXACT = Builtin(_matcher(_stated, _phrase), judges=True, ideal=str)
-CHOICE = Builtin(_matcher(_choice, _option), judges=True, ideal="Answer: {}".format)
+CHOICE = Builtin(_choice, judges=True, ideal="Answer: {}".format)
 FIRST_INTEGER = Builtin(_matcher(_first_integer, _integer), judges=True, ideal="The answer is {}".format)
