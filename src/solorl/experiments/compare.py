@@ -18,6 +18,7 @@ from solorl.records import fingerprint
 from solorl.store import folder as folders
 from solorl.store import layout
 from solorl.store.manifest import reward_failed_in
+from solorl.training.regrading import refuse_other_grades
 from solorl.training.resume import accept_mending
 from solorl.training.run import Context, train_run
 from solorl.training.setup import Setup
@@ -93,6 +94,8 @@ def _reopen(folder: Path, plan: Plan, stored: dict[str, Any] | None, runs: dict[
     """The verdict goes first, so that no kill leaves it beside a plan or a run that it is not of."""
     states = _survey(runs, context)
     if not _is_done(plan, stored, runs, states):
+        for state in states:
+            refuse_other_grades(state.setup.task, state.folder, state.manifest.data)
         durable.remove_file(folder / layout.VERDICT)
         durable.remove_file(folder / layout.REPORT)
     record_plan(folder, plan, stored)

@@ -15,6 +15,9 @@ from solorl.store.folder import FORMATS, now
 
 logger = logging.getLogger(__name__)
 
+GRADING = 2
+"""The number of the grader's rules. Raise it when a reply's grade changes, so that stored runs are graded again."""
+
 _KEYS = ("recipe", "identity", "identity_parts", "backend", "restores", "extensions", "reward_changes")
 
 
@@ -46,6 +49,7 @@ def new_manifest(kind: str, definition: Definition, backend: dict[str, Any]) -> 
         "identity": fingerprint(identity),
         "identity_parts": identity,
         "code_hashes": definition.code_hashes,
+        "grading": GRADING,
         "versions": library_versions(),
         "origin": {"model": recipe["model"]["name"], "digest": identity["model.name"], "seed": recipe["seed"]},
         "backend": backend,

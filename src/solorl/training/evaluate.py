@@ -16,6 +16,7 @@ from solorl.store import layout
 from solorl.store.manifest import new_manifest
 from solorl.training.diagnosis import Conditions, judge_evaluation
 from solorl.training.evaluation import Evaluator
+from solorl.training.regrading import refuse_other_grades
 from solorl.training.run import Context, evaluated_so_far
 from solorl.training.session import Session, closing
 from solorl.training.setup import Setup
@@ -46,6 +47,8 @@ def evaluate_weights(recipe: Recipe, folder: Path, weights: str | None, context:
     with folders.claim(folder, "evaluation") as stored, closing(session):
         if stored and greedy.exists():
             refuse_changes(folder, changes(stored["identity_parts"], identity))
+            if not (folder / layout.SUMMARY).exists():
+                refuse_other_grades(setup.task, folder, stored)
         else:
             durable.remove_file(folder / layout.SUMMARY)
             manifest = new_manifest("evaluation", setup.definition, session.call(lambda learner: learner.describe()))

@@ -19,6 +19,7 @@ from solorl.training.diagnosis import Conditions, Diagnosis, Finding, judge_eval
 from solorl.training.evaluation import Rows, accuracy
 from solorl.training.events import Event, Watcher
 from solorl.training.loop import Loop
+from solorl.training.regrading import refuse_other_grades
 from solorl.training.resume import accept_mending, reopen
 from solorl.training.session import RunSession, closing
 from solorl.training.setup import Setup
@@ -73,6 +74,7 @@ class Run:
 
     def complete(self) -> dict[str, Any]:
         self.state.check_curve()
+        refuse_other_grades(self.setup.task, self.folder, self.manifest.data)
         accept_mending(self.state)
         with (
             closing(self.session, lambda status: self._tell("end", status=status)),

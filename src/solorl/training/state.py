@@ -14,6 +14,7 @@ from solorl.store.layout import evaluation_path
 from solorl.store.manifest import Manifest, reward_failed_in
 from solorl.training.evaluation import Evaluator, Rows
 from solorl.training.metrics import Totals
+from solorl.training.regrading import refuse_other_answers
 from solorl.training.setup import Setup
 
 
@@ -45,6 +46,7 @@ class RunState:
         never_began = self.journal.empty and (self.folder / layout.FAILURE).exists()
         reward_failed = reward_failed or reward_failed_in(self.folder)
         if not never_began and not (reward_failed and mends_reward(stored, current, changed)):
+            refuse_other_answers(self.setup.task, self.folder, self.manifest.data, changed)
             refuse_changes(self.folder, changed)
         return changed
 

@@ -53,6 +53,13 @@ class Rewards:
         outcomes = [term(replies, Progress(step, steps)) for term in self._terms.values()]
         return [self._combine(dict(zip(self._terms, row, strict=True))) for row in zip(*outcomes, strict=True)]
 
+    def builtin_score(self, reply: Reply) -> Score:
+        """As far as it is known without calling users' functions, whose terms are None."""
+        terms = self._terms.items()
+        outcomes = {name: term.score(reply) if isinstance(term, Builtin) else Outcome(None) for name, term in terms}
+        score = self._combine(outcomes)
+        return score if self._judge or None not in score.terms.values() else Score(None, None, score.terms)
+
     def identity(self) -> dict[str, str]:
         """For each term, all that decides its scores."""
         return {
