@@ -117,6 +117,10 @@ def test_a_fraction_equals_its_float_and_its_ten_decimals(numerator, denominator
         assert not grade(f"{numerator * 1000 + 1}/{denominator * 1000}", reference)
 
 
+def test_an_escape_for_half_a_character_leaves_a_prediction_that_can_be_stored():
+    assert judge(r'\boxed{["a\ud83d"]}', '["a"]').prediction.encode() == b"a?"
+
+
 def test_a_completion_that_is_not_text_is_refused():
     with pytest.raises(InputError, match="as text, not list"):
         grade([{"role": "assistant", "content": "5"}], "5")

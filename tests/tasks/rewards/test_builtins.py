@@ -156,6 +156,13 @@ def test_an_index_beside_lettered_options_fails_its_own_ideal_reply():
     assert scorer.score([Reply(problem, scorer.ideal_reply(problem))])[0].correct == 0
 
 
+@pytest.mark.parametrize("reference", ["lima", "12", '["Lima"]'])
+def test_the_text_of_an_option_stands_for_its_letter(reference):
+    question = "Plan A. Pick one.\nA. 4\nB. %s\nC. Quito\n\nGive a letter." % ("12" if reference == "12" else "Lima.")
+    replies = [Reply(Problem("p", question, reference), f"Answer: {letter}") for letter in "ABC"]
+    assert [score.reward for score in rewards("choice").score(replies)] == [0, 1, 0]
+
+
 def test_think_pays_for_a_thought_in_any_familys_marks():
     for text in ("[THINK]3*5[/THINK]15", "<|channel|>analysis<|message|>3*5<|end|><|channel|>final<|message|>15"):
         assert list(score(rewards("think"), text).terms.values())[:2] == [1, 2]

@@ -26,6 +26,7 @@ from solorl.tasks.files.values import (
     part_text,
     read_prompt,
 )
+from solorl.tasks.grading.doubts import reference_doubt
 
 NAMED_SKIPS = 10
 """Skipped rows that get a note of their own."""
@@ -143,7 +144,7 @@ class _TableReader:
             prompt, solution = prompt[:-1], prompt[-1]["content"]
         self._look_for_damage(prompt)
         try:
-            reference = self._reference(value_at(row, layout.answer) if layout.answer else solution, layout)
+            reference = self._reference(value_at(row, layout.answer) if layout.answer else solution, layout, prompt)
         except BadRow:
             if self._reading.need_reference:
                 raise
@@ -178,7 +179,7 @@ class _TableReader:
         if doubt := damage(prompt if isinstance(prompt, str) else " ".join(message["content"] for message in prompt)):
             self._note(doubt)
 
-    def _reference(self, value: Any, layout: Layout) -> str:
+    def _reference(self, value: Any, layout: Layout, prompt: str | tuple[Message, ...]) -> str:
         text = answer_text(value)
         reference = final_answer(text)
         if reference is None:
@@ -191,6 +192,9 @@ class _TableReader:
             self._note(
                 "the answer is prose, which a reply will hardly match; mark its result with \\boxed{...} or ####"
             )
+        question = prompt if isinstance(prompt, str) else prompt[-1]["content"]
+        if self._reading.need_reference and (doubt := reference_doubt(question, text, reference)):
+            self._note(doubt)
         return reference
 
     def _id(self, row: Mapping[str, Any], column: Column) -> str:

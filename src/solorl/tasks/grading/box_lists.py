@@ -15,7 +15,9 @@ _GUESS = re.compile(
     r"\b(?:l?or|vee|maybe|perhaps|possibly|alternatively|otherwise|might|could|may|versus|vs|unless)\b"
     r"|\u6216|^ ?[/|] ?$"
 )
-_CORRECTION = re.compile(r"\b(?:rather|wait|actually|no|not|wrong|instead|mistake|correct\w*|sorry|oops|should)\b|n't")
+CORRECTION = re.compile(
+    r"\b(?:rather|wait|actually|really|no|not|wrong|instead|mistake|correct\w*|sorry|oops|should)\b|n't"
+)
 _CONSEQUENCE = re.compile(
     r"\b(?:so|then|thus|therefore|hence|final\w*|total|\w*together|answer|results?|giv\w+|gets?|which|that|this|after"
     r"|now|again|sum|product|\w+ing)\b|^ ?(?:is|are|equals|makes|means|yields) ?$|[=+]"
@@ -51,7 +53,7 @@ def _link(gap: str) -> str | None:
     if len(gap) > 2 * _MAX_GAP:
         return None
     words = _LABEL.sub(" ", _NAME.sub("", _plain(gap))).lower()
-    if len(words) > _MAX_GAP or _CORRECTION.search(words):
+    if len(words) > _MAX_GAP or CORRECTION.search(words):
         return None
     *earlier, sentence = re.split(r"[.!?](?= )", words)
     if _GUESS.search(sentence) and not any(map(str.strip, earlier[1:])) and not re.search(r"[\d=]", sentence):

@@ -1,6 +1,7 @@
 """Reads which options of a multiple-choice question a reply picks, or a reference names."""
 
 import re
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from solorl.tasks.grading.box_lists import boxed_answer
@@ -30,6 +31,7 @@ _LABELLED = re.compile(
     r"(?:\( ?(?P<enclosed>[A-Z]) ?\)[.:]? ?|(?P<bare>[A-Z]) ?(?:\) ?|: |\. (?![a-z])))(?P<value>[^\s,;*/^=<>].*)"
     r"|(?P<before>.*[^\s,;]) \( ?(?P<after>[A-E]) ?\)"
 )
+_LABEL = re.compile(r"(?<!\w)\(?([A-J])[).:]\s")
 _ANOTHER_LABEL = re.compile(r"(?<![\w^_{])[A-J][).:](?: |$)|\([A-J]\)|^(?:or|and)\b|\b(?:or|and)$")
 
 
@@ -46,6 +48,24 @@ def read_labelled(text: str) -> Labelled | None:
     if _ANOTHER_LABEL.search(value):
         return None
     return Labelled(found["enclosed"] or found["bare"] or found["after"], value)
+
+
+def offered_options(question: str) -> dict[str, str]:
+    """The texts of the last options that a question letters from A on, by letter."""
+    options: dict[str, str] = {}
+    run: dict[str, str] = {}
+    _, *parts = _LABEL.split(question)
+    for letter, text in zip(parts[::2], parts[1::2], strict=True):
+        run = {} if letter == "A" else run
+        if ord(letter) - ord("A") == len(run):
+            run[letter] = text.strip().partition("\n")[0].rstrip(" ,;.")
+            options = run if len(run) > 1 else options
+    return options
+
+
+def may_be_index(reference: str, options: Mapping[str, str]) -> bool:
+    """An index does not say whether it counts from 0 or from 1."""
+    return bool(options) and reference in map(str, range(len(options) + 1))
 
 
 def named_options(text: str) -> str | None:

@@ -23,7 +23,7 @@ _AMOUNT = r"(?:(?:[1-9]\d{0,2}(?:,\d{3})+|\d+)(?:\.\d+)?|\.\d+)"
 _DEBIT = re.compile(
     rf"{_CURRENCY}?\( ?{_CURRENCY}?({_AMOUNT}(?:\\?%)?) ?\)((?:\\?%| [A-Za-z]{{3,}})?)|{_CURRENCY}?({_AMOUNT})-"
 )
-_OPTION_NUMBER = re.compile(r"\([1-5]\)")
+OPTION_NUMBER = re.compile(r"\([1-5]\)")
 _ROUNDED = re.compile(r"-?([0-9]{0,30}\.[0-9]{4,60})(?:[eE][-+]?[0-9]{1,3})?")
 
 
@@ -61,14 +61,18 @@ def listed_strings(text: str) -> list[str] | None:
         return None
     # A backslash that starts no escape is LaTeX's: `["\frac{1}{2}"]` holds no form feed.
     return [
-        _ESCAPE.sub(lambda escape: "'" if escape[0] == r"\'" else json.loads(f'"{escape[0]}"'), member[1:-1])
-        for member in re.findall(_STRING, members[1] or members[2], re.DOTALL)
+        _ESCAPE.sub(_unescaped, member[1:-1]) for member in re.findall(_STRING, members[1] or members[2], re.DOTALL)
     ]
+
+
+def _unescaped(escape: re.Match[str]) -> str:
+    # Half of a surrogate pair could not be written to the journal.
+    return "'" if escape[0] == r"\'" else json.loads(f'"{escape[0]}"').encode(errors="replace").decode()
 
 
 def signed(reference: str) -> str:
     """An accountant's `(12)` or `12-` as `-12`. Up to `(5)` it is an option's number, and stays."""
-    if _OPTION_NUMBER.fullmatch(reference) or not (debit := _DEBIT.fullmatch(reference)):
+    if OPTION_NUMBER.fullmatch(reference) or not (debit := _DEBIT.fullmatch(reference)):
         return reference
     return "-" + "".join(filter(None, debit.groups()))
 

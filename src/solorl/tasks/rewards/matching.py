@@ -5,11 +5,11 @@ import unicodedata
 from collections.abc import Callable
 
 from solorl.errors import InputError
-from solorl.records import Reply
+from solorl.records import Problem, Reply
 from solorl.tasks.grading import judge, reference_answer
 from solorl.tasks.grading.box_lists import boxed_answer
 from solorl.tasks.grading.boxes import MAX_ANSWER
-from solorl.tasks.grading.choices import chosen_options, named_options, read_labelled
+from solorl.tasks.grading.choices import chosen_options, may_be_index, named_options, offered_options, read_labelled
 from solorl.tasks.grading.notation import normalize
 from solorl.tasks.grading.statements import stated_answer
 from solorl.tasks.grading.stored import listed_strings, signed
@@ -19,7 +19,6 @@ from solorl.tasks.rewards.terms import Builtin, Outcome
 Reader = Callable[[str], str | None]
 
 _NUMBER = re.compile(r"([-\u2212]?)([0-9]{1,3}(?:,[0-9]{3})+(?![0-9])|[0-9]+)")
-_LETTERED_OPTIONS = re.compile(r"(?<!\w)\(?A[).:] .{1,2000}?(?<!\w)\(?B[).:] ", re.DOTALL)
 
 
 def _matcher(read_reply: Reader, read_reference: Reader, whole: bool = False) -> Callable[[Reply], Outcome]:
@@ -49,16 +48,22 @@ def _stated(text: str) -> str:
 
 def _choice(reply: Reply) -> Outcome:
     reference = reference_answer(reply.problem.reference) or ""
-    expected = named_options(", ".join(listed_strings(reference) or [reference])) or ""
-    # An index does not say whether it counts from 0 or from 1, and echoing it picks no lettered option.
-    if expected.isdigit() and _LETTERED_OPTIONS.search(reply.problem.messages[-1]["content"]):
-        expected = ""
+    expected = _right_options(", ".join(listed_strings(reference) or [reference]), reply.problem)
     prediction = chosen_options(split_thought(reply.text, reply.thinking).said, numbered=expected.isdigit())
     if expected and not (prediction or "").isalpha() and read_labelled(normalize(reference[:MAX_ANSWER])):
         result = judge(reply.text, reference, reply.thinking)  # The option's value picks it as well as its letter.
         return Outcome(float(result.correct), result.correct, result.prediction, result.error)
     correct = bool(expected) and prediction == expected
     return Outcome(float(correct), correct, prediction)
+
+
+def _right_options(reference: str, problem: Problem) -> str:
+    """Those that the reference names, or else the one whose text it is."""
+    named = named_options(reference) or ""
+    if named.isalpha() or not (options := offered_options("\n".join(turn["content"] for turn in problem.messages))):
+        return named
+    letters = [letter for letter, text in options.items() if _phrase(text).casefold() == _phrase(reference).casefold()]
+    return letters[0] if len(letters) == 1 and not may_be_index(reference, options) else ""
 
 
 def _integer(text: str) -> str | None:
