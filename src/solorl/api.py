@@ -3,14 +3,16 @@
 import logging
 import os
 import tempfile
+import traceback
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import chdir, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from solorl import codehash, progress
 from solorl.algorithms.baselines import Baseline
+from solorl.errors import RunError
 from solorl.experiments.compare import run_experiment
 from solorl.experiments.plan import arm_setups
 from solorl.preflight.run import preflight
@@ -23,6 +25,7 @@ from solorl.reporting.trackers import Trackers, require_installed
 from solorl.reporting.upkeep import Reports
 from solorl.results import CheckResult, ExperimentResult, RunResult
 from solorl.store import folder as folders
+from solorl.tasks.rewards.patience import heeding
 from solorl.tasks.task import Task
 from solorl.training.evaluate import evaluate_weights
 from solorl.training.events import Event, Watcher
@@ -38,6 +41,22 @@ Folder = str | os.PathLike[str]
 RewardFunctions = Callable[..., Any] | Sequence[str | Callable[..., Any]]
 
 
+@contextmanager
+def _contained() -> Iterator[None]:
+    """Users' code of any kind neither ends the caller's program nor leaves it in another folder."""
+    try:
+        with chdir(os.curdir):
+            yield
+    except SystemExit as error:
+        frames = traceback.extract_tb(error.__traceback__)
+        place = next(frame for frame in reversed(frames) if not frame.filename.startswith("<"))
+        raise RunError(
+            f"{place.filename}, line {place.lineno}: {place.name} raised SystemExit({error.code!r}) before the work "
+            "was done. Remove the call that exits, and run the same command again."
+        ) from error
+
+
+@_contained()
 def train(
     recipe: RecipeSource,
     out: Folder,
@@ -53,15 +72,16 @@ def train(
     `overrides` maps dotted keys to values, as in `{"optimizer.lr": 1e-4}`. `rewards`, `task` and `baseline` take the
     place of the recipe's own. `quiet` shows warnings only.
     """
-    loaded, folder = _load(recipe, overrides, rewards, task, baseline), _folder(out)
+    folder, loaded = _fixed(out), _load(recipe, overrides, rewards, task, baseline)
     require_installed(loaded.trackers)
     with _reporting(loaded, folder, quiet) as context:
         folders.inspect(folder, "run")
         with progress.phase("reading the task and the model's files"):
             setup = _noted(Setup(loaded))
-        return RunResult(folder, train_run(setup, folder, context))
+        return RunResult(_folder(out), train_run(setup, folder, context))
 
 
+@_contained()
 def compare(
     recipe: RecipeSource,
     out: Folder,
@@ -76,12 +96,13 @@ def compare(
 
     An arm's own keys win over `overrides`, `rewards`, `task` and `baseline`.
     """
-    loaded, folder = _load(recipe, overrides, rewards, task, baseline), _folder(out)
+    folder, loaded = _fixed(out), _load(recipe, overrides, rewards, task, baseline)
     require_installed(_trackers_of_arms(loaded))
     with _reporting(loaded, folder, quiet) as context:
-        return ExperimentResult(folder, run_experiment(loaded, folder, context))
+        return ExperimentResult(_folder(out), run_experiment(loaded, folder, context))
 
 
+@_contained()
 def evaluate(
     recipe: RecipeSource,
     out: Folder,
@@ -93,11 +114,14 @@ def evaluate(
     quiet: bool = False,
 ) -> RunResult:
     """Evaluate the recipe's model, or `weights`: a finished run, an adapter, a whole model or a `tinker://` path."""
-    loaded, folder = _load(recipe, overrides, rewards, task, None), _folder(out)
+    folder, loaded = _fixed(out), _load(recipe, overrides, rewards, task, None)
     with _reporting(loaded, folder, quiet) as context:
-        return RunResult(folder, evaluate_weights(loaded, folder, (weights and os.fspath(weights)) or None, context))
+        return RunResult(
+            _folder(out), evaluate_weights(loaded, folder, (weights and os.fspath(weights)) or None, context)
+        )
 
 
+@_contained()
 def check(
     recipe: RecipeSource,
     overrides: Overrides = (),
@@ -141,6 +165,11 @@ def _folder(out: Folder) -> Path:
     return Path(out).expanduser()
 
 
+def _fixed(out: Folder) -> Path:
+    """Taken before any of the user's code is loaded, since that may change the working folder."""
+    return _folder(out).absolute()
+
+
 def _noted(setup: Setup) -> Setup:
     for note in setup.task.notes:
         logger.warning(note)
@@ -171,4 +200,5 @@ def _context(recipe: Recipe, folder: Path | None, quiet: bool, *watchers: Watche
             for watcher in watchers:
                 watcher(event)
 
-        yield Context(stop, watch)
+        with heeding(lambda: stop.reason if stop.reason in ("SIGINT", "SIGTERM") else None):
+            yield Context(stop, watch)

@@ -27,6 +27,10 @@ class Stopped(SolorlError):
     exit_status = 75
 
 
+class RewardStopped(Stopped, RewardError):
+    """A signal ended the wait for a reward function, which may be mended as one that failed may."""
+
+
 class BackendError(RunError):
     """The backend failed, and trying again would not help."""
 

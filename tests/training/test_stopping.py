@@ -97,7 +97,7 @@ def test_the_command_exits_with_75_and_says_how_to_resume(signals, steps, tiny_m
     command = [sys.executable, "-m", "solorl", "train", "--model", tiny_model, "--data", data, "--out", out]
     command += ["rollouts=4", "sampling.max_tokens=2", f"task.rewards={json.dumps([f'{out.parent}/mine.py:reward'])}"]
     with subprocess.Popen(command, stdin=-1, stdout=-1, stderr=-1, text=True, start_new_session=True) as process:
-        assert process.stdout.readline() == "waiting\n"
+        assert "waiting\n" in process.stderr
         os.killpg(process.pid, signals[0])
         assert any("Stopping at the next safe point" in line for line in process.stderr)
         if signals[1:]:

@@ -12,8 +12,9 @@ import typer
 
 import solorl
 from solorl import process
-from solorl.cli import data, export, recipe, report, runs, serve, verdict
+from solorl.cli import data, export, output, recipe, report, runs, serve, verdict
 from solorl.errors import SolorlError, Stopped
+from solorl.store.folder import without_secrets
 from solorl.terminal import printable
 
 COMMANDS: dict[str, Callable[..., None]] = {
@@ -63,7 +64,8 @@ def _explained(command: Callable[..., None]) -> Callable[..., None]:
         try:
             command(**arguments)
         except SolorlError as error:
-            print(("" if isinstance(error, Stopped) else "Error: ") + printable(str(error)), file=sys.stderr)
+            text = printable(without_secrets(str(error)))
+            print(("" if isinstance(error, Stopped) else "Error: ") + text, file=sys.stderr)
             raise typer.Exit(error.exit_status) from None
         except KeyboardInterrupt:
             print("Interrupted. Run the same command again to resume.", file=sys.stderr, flush=True)
@@ -85,4 +87,8 @@ def main() -> None:
     process.tune()  # before a user's reward file can import torch
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # for text that the terminal's encoding lacks
-    app(prog_name="solorl")
+    try:
+        app(prog_name="solorl")
+    except SystemExit as end:
+        output.end_despite_threads(end.code if isinstance(end.code, int) else 1)
+        raise

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 
 import solorl
-from solorl.cli import completion
+from solorl.cli import completion, output
 from solorl.errors import InputError
 from solorl.terminal import printable
 
@@ -52,7 +52,8 @@ def train(
         raise InputError("Give a RECIPE, such as demo, or both --model and --data.")
     flags = {"model.name": model, "task.train": data}
     changes = [f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in flags.items() if value] + changes
-    result = solorl.train(recipe or {}, out, changes, quiet=quiet)
+    with output.diverted():
+        result = solorl.train(recipe or {}, out, changes, quiet=quiet)
     _show(result, result.summary, as_json)
 
 
@@ -65,7 +66,8 @@ def compare(
 
     Example: solorl compare demo --out runs/demo experiment.seeds=0,1,2
     """
-    result = solorl.compare(recipe, out, overrides or [], quiet=quiet)
+    with output.diverted():
+        result = solorl.compare(recipe, out, overrides or [], quiet=quiet)
     _show(result, result.verdict, as_json)
 
 
@@ -76,7 +78,8 @@ def check(recipe: RecipeName, overrides: Overrides = None, as_json: Json = False
 
     Example: solorl check demo baseline.bandwidth=0.5
     """
-    result = solorl.check(recipe, overrides or [], quiet=quiet)
+    with output.diverted():
+        result = solorl.check(recipe, overrides or [], quiet=quiet)
     _show(result, vars(result), as_json)
     if not result.passed:
         raise typer.Exit(1)
@@ -96,5 +99,6 @@ def evaluate(
 
     Example: solorl eval demo --weights runs/first/final --out runs/first-eval
     """
-    result = solorl.evaluate(recipe, out, overrides or [], weights=weights, quiet=quiet)
+    with output.diverted():
+        result = solorl.evaluate(recipe, out, overrides or [], weights=weights, quiet=quiet)
     _show(result, result.summary, as_json)

@@ -17,7 +17,7 @@ LATER_KEYS: dict[str, Any] = {"baseline.mean_scaling": False, "sampling.stop": [
 At that value a key is left out of the identity, and an identity that lacks the key has that value. A key's default
 may change, but its value here never does.
 """
-UNHASHED_KEYS: frozenset[str] = frozenset({"task.template"})
+UNHASHED_KEYS: frozenset[str] = frozenset({"task.template", "task.reward_seconds", "task.reward_retries"})
 """The keys since 0.1.0 that change no result, or do so only through something that is hashed, such as the problems."""
 
 _TABLES = ("model", "sampling", "baseline", "curriculum", "loss", "optimizer")

@@ -15,7 +15,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from solorl import codehash, durable
-from solorl.errors import InputError, RunError, SolorlError, Stopped
+from solorl.errors import InputError, RewardStopped, RunError, SolorlError, Stopped
 from solorl.store import layout
 
 FORMATS = {"run": 1, "evaluation": 1, "experiment": 1}
@@ -133,9 +133,9 @@ def recording_failure(folder: Path, where: Callable[[], dict[str, Any]]) -> Iter
     started = time.monotonic()
     try:
         yield
-    except Stopped:
-        raise
     except Exception as error:
+        if isinstance(error, Stopped) and not isinstance(error, RewardStopped):
+            raise
         if any((folder / name).exists() for name in MANIFESTS.values()):
             with suppress(OSError, durable.Damaged):  # neither may hide the failure itself
                 failure = {

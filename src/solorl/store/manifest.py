@@ -61,7 +61,7 @@ def new_manifest(kind: str, definition: Definition, backend: dict[str, Any]) -> 
 
 
 def reward_failed_in(folder: Path) -> bool:
-    return durable.read_derived(folder / layout.FAILURE).get("error") == "RewardError"
+    return durable.read_derived(folder / layout.FAILURE).get("error") in ("RewardError", "RewardStopped")
 
 
 class Manifest:

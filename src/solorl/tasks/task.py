@@ -33,7 +33,7 @@ def blaming(code: str) -> Iterator[None]:
     """Report a failure in a user's task as bad input."""
     try:
         yield
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         raise InputError(f"task.type: {code} raised {type(error).__name__}: {error}") from error
 
 

@@ -1,5 +1,6 @@
 import asyncio
 import functools
+import itertools
 import math
 
 import numpy as np
@@ -117,6 +118,12 @@ def test_none_leaves_a_reply_out_of_a_term():
     assert [(score.reward, score.correct) for score in results[1:]] == [(6, 6), (7, 7)]
 
 
+def test_nan_counts_as_none_and_is_told_once(caplog):
+    scorer = Rewards(RewardOptions(rewards=[lambda level: np.where(np.array(level) == 1, 0.5, np.nan)]))
+    assert [score.reward for score in scorer.score(REPLIES) + scorer.score(REPLIES)] == [None, 0.5, None] * 2
+    assert caplog.text.count("lambda returned NaN for problem p0") == len(caplog.records) == 1
+
+
 def test_correctness_comes_from_a_builtin_or_else_the_chosen_function():
     assert [score.correct for score in scores(length, "exact")] == [0, 0, 0]
     assert [score.correct for score in scores(length, lambda level: [5] * 3, eval_reward="length")] == [0, 1, 2]
@@ -134,7 +141,10 @@ async def broken(level):
         (lambda level: [1 / (n - 1) for n in level], "lambda raised ZeroDivisionError on problem p1: division by zero"),
         (broken, "broken raised ZeroDivisionError on problem p2"),
         (lambda level: [1 / (len(level) - 3)], "on 3 completions, starting with problem p0"),
-        (lambda level: [0, math.nan, 0], "lambda returned nan for problem p1"),
+        (lambda level: [0, 3e200, 0], r"lambda returned 3e\+200 for problem p1. Return a number from -1e\+30"),
+        (lambda level: [0, 0, 10**5000], "returned a number of 16,610 bits for problem p2"),
+        (lambda level: itertools.repeat(1.0), "returned too many values for 3 completions"),
+        (lambda level: range(10**18), "returned too many values"),
         (lambda level: [0, 0, -math.inf], "returned -inf for problem p2"),
         (lambda level: [0, "1", 0], "returned '1' for problem p1"),
         (lambda level: [0, [1], 0], r"returned \[1\] for problem p1"),

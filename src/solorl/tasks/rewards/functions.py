@@ -1,20 +1,23 @@
 """Users' reward functions, called as TRL's GRPOTrainer calls them."""
 
-import asyncio
 import copy
-import functools
 import inspect
+import logging
 import math
-import os
 import reprlib
-import threading
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from itertools import islice
 from typing import Any
 
 from solorl import plugins
 from solorl.errors import InputError, RewardError
 from solorl.records import Reply
 from solorl.tasks.rewards.terms import Outcome, Progress
+
+logger = logging.getLogger(__name__)
+
+LARGEST_VALUE = 1e30
+"""Times the largest weight, it still fits the float32 of an advantage."""
 
 
 class UserFunction:
@@ -38,27 +41,10 @@ class UserFunction:
         self._takes_all = any(item.kind is item.VAR_KEYWORD for item in parameters)
         self._named = {item.name for item in named}
         self._required = [item.name for item in named if item.default is item.empty]
+        self._told_of_nan = False
 
-    def __call__(self, replies: Sequence[Reply], progress: Progress) -> list[Outcome]:
-        columns = list(dict.fromkeys(key for reply in replies for key in reply.problem.columns))
-        arguments = self._arguments(replies, columns, progress)
-        try:
-            returned = self._call(arguments)
-        except Exception as error:
-            place = self._place_of(error, replies, columns, progress)
-            raise RewardError(
-                f"The reward function {self.name} raised {type(error).__name__} {place}: {error}. "
-                "Fix it, or have it return None for replies that it cannot score."
-            ) from error
-        if not isinstance(returned, list) or len(returned) != len(replies):
-            what = f"{len(returned)} values" if isinstance(returned, list) else reprlib.repr(returned)
-            raise RewardError(
-                f"The reward function {self.name} returned {what} for {len(replies)} completions, starting with "
-                f"problem {replies[0].problem.id}. Return a list with one number or None for each completion."
-            )
-        return [Outcome(self._number(value, reply)) for value, reply in zip(returned, replies, strict=True)]
-
-    def _arguments(self, replies: Sequence[Reply], columns: list[str], progress: Progress) -> dict[str, Any]:
+    def arguments(self, replies: Sequence[Reply], progress: Progress) -> dict[str, Any]:
+        columns = dict.fromkeys(key for reply in replies for key in reply.problem.columns)
         problems = [reply.problem for reply in replies]
         given: dict[str, Any] = {}
         if any(problem.reference is not None for problem in problems):
@@ -82,45 +68,60 @@ class UserFunction:
                 )
         return {key: value for key, value in (given | extras).items() if self._takes_all or key in self._named}
 
-    def _call(self, arguments: dict[str, Any]) -> Any:
+    def call(self, arguments: dict[str, Any], count: int) -> Any:
+        """What the function returns for `count` replies, as a list if it is a series; or an awaitable of that."""
         returned = self.function(**arguments)
-        if inspect.isawaitable(returned):
-            returned = _wait_for(returned)
-        if hasattr(returned, "tolist"):
-            return returned.tolist()
-        is_series = hasattr(returned, "__iter__") and not isinstance(returned, str | bytes | Mapping | set)
-        return list(returned) if is_series else returned
 
-    def _place_of(self, error: Exception, replies: Sequence[Reply], columns: list[str], progress: Progress) -> str:
-        """Halve the batch while a half fails as the whole did, which takes few calls of a slow function."""
+        async def awaited() -> Any:
+            return _listed(await returned, count)
 
-        def fails(part: Sequence[Reply]) -> bool:
-            try:
-                self._call(self._arguments(part, columns, progress))
-            except Exception as again:
-                return type(again) is type(error)
-            return False
+        return awaited() if inspect.isawaitable(returned) else _listed(returned, count)
 
-        while len(replies) > 1:
-            halves = replies[: len(replies) // 2], replies[len(replies) // 2 :]
-            if (failing := next(filter(fails, halves), None)) is None:
-                return f"on {len(replies)} completions, starting with problem {replies[0].problem.id}"
-            replies = failing
-        return f"on problem {replies[0].problem.id}"
+    def outcomes(self, returned: Any, replies: Sequence[Reply]) -> list[Outcome]:
+        if not isinstance(returned, list) or len(returned) != len(replies):
+            what = f"{len(returned):,} values" if isinstance(returned, list) else reprlib.repr(returned)
+            raise RewardError(
+                f"The reward function {self.name} returned {what} for {len(replies):,} completions, starting with "
+                f"problem {replies[0].problem.id}. Return a list with one number or None for each completion."
+            )
+        return [Outcome(self._number(value, reply)) for value, reply in zip(returned, replies, strict=True)]
 
     def _number(self, value: Any, reply: Reply) -> float | None:
         if value is None:
             return None
         try:
-            number = math.nan if isinstance(value, str | bytes) else float(value)
-        except (TypeError, ValueError, OverflowError):
-            number = math.nan
-        if not math.isfinite(number):
+            number = math.inf if isinstance(value, str | bytes) else float(value)
+        except (TypeError, ValueError, OverflowError, RuntimeError):
+            number = math.inf
+        if abs(number) > LARGEST_VALUE:
+            shown = f"a number of {value.bit_length():,} bits" if isinstance(value, int) else reprlib.repr(value)
             raise RewardError(
-                f"The reward function {self.name} returned {reprlib.repr(value)} for problem {reply.problem.id}. "
-                "Return a finite number, or None to leave the reply out of this term."
+                f"The reward function {self.name} returned {shown} for problem {reply.problem.id}. Return a number "
+                f"from {-LARGEST_VALUE:g} to {LARGEST_VALUE:g}, or None to leave the reply out of this term."
             )
-        return number
+        if math.isnan(number) and not self._told_of_nan:
+            self._told_of_nan = True
+            logger.warning(
+                "The reward function %s returned NaN for problem %s. NaN counts as None: such replies are left out "
+                "of this term.",
+                self.name,
+                reply.problem.id,
+            )
+        return None if math.isnan(number) else number
+
+
+class _TooMany:
+    def __repr__(self) -> str:
+        return "too many values"
+
+
+def _listed(returned: Any, count: int) -> Any:
+    if hasattr(returned, "tolist"):
+        return returned.tolist()
+    if isinstance(returned, list | str | bytes | Mapping | set) or not hasattr(returned, "__iter__"):
+        return returned
+    values = list(islice(returned, count + 1))  # it may never end
+    return values if len(values) <= count else _TooMany()
 
 
 def _completion(reply: Reply) -> Any:
@@ -129,23 +130,3 @@ def _completion(reply: Reply) -> Any:
 
 def _discard(*args: Any, **kwargs: Any) -> None:
     """Stands for TRL's logging hooks, so that functions which call them run unchanged."""
-
-
-@functools.cache
-def _event_loop(pid: int) -> asyncio.AbstractEventLoop:
-    # One loop for all calls, since clients and semaphores bind to the first they meet. Its own thread keeps it clear
-    # of a notebook's running loop. Threads do not survive a fork, hence one per process id.
-    loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, name="solorl-rewards", daemon=True).start()
-    return loop
-
-
-def _wait_for(pending: Awaitable[Any]) -> Any:
-    async def result() -> Any:
-        return await pending
-
-    future = asyncio.run_coroutine_threadsafe(result(), _event_loop(os.getpid()))
-    try:
-        return future.result()
-    finally:
-        future.cancel()

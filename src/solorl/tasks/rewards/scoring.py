@@ -10,6 +10,7 @@ from solorl.errors import InputError
 from solorl.records import Problem, Reply, Score
 from solorl.tasks.grading import reference_answer
 from solorl.tasks.rewards import matching, reasoning
+from solorl.tasks.rewards.attempts import Attempts
 from solorl.tasks.rewards.functions import UserFunction
 from solorl.tasks.rewards.options import RewardOptions
 from solorl.tasks.rewards.terms import Builtin, Outcome, Progress
@@ -42,15 +43,20 @@ class Rewards:
         self._terms = {name: term for name, term in terms.items() if name in self._weights or name == self._judge}
 
         self.needs_reference: bool = any(term.judges for term in self._terms.values())
-        has_functions = any(isinstance(term, UserFunction) for term in self._terms.values())
-        self.columns: frozenset[str] | None = None if has_functions else frozenset()
+        self._options = options
+        self._functions = [term for term in self._terms.values() if isinstance(term, UserFunction)]
+        self.columns: frozenset[str] | None = None if self._functions else frozenset()
         """The other columns that the terms read; None stands for all."""
 
     def score(self, replies: Sequence[Reply], step: int = 0, steps: int = 0) -> list[Score]:
         """Score each reply. Users' functions see `step` (those finished) and `steps` in `trainer_state`."""
         if not replies:
             return []
-        outcomes = [term(replies, Progress(step, steps)) for term in self._terms.values()]
+        state = Progress(step, steps)
+        own = Attempts(self._options, replies, state).outcomes(self._functions)
+        outcomes = [
+            term(replies, state) if isinstance(term, Builtin) else own[name] for name, term in self._terms.items()
+        ]
         return [self._combine(dict(zip(self._terms, row, strict=True))) for row in zip(*outcomes, strict=True)]
 
     def builtin_score(self, reply: Reply) -> Score:
