@@ -67,3 +67,9 @@ def test_a_damaged_evaluation_of_earlier_weights_is_named_before_training_goes_o
 def test_pass_at_k_is_the_share_of_draws_with_a_right_answer(k):
     draws = [any(draw) for draw in itertools.combinations([1, 1, 0, 0, 0, 0], k)]
     assert math.isclose(pass_at(k, [{"samples": 6, "passes": 2}]), sum(draws) / len(draws))
+
+
+def test_an_evaluation_warns_of_doubtful_rows(recipe, out, caplog):
+    rows = [{"question": f"Which is {n} squared? (A) {n * n} (B) {n}", "answer": 0} for n in range(2, 12)]
+    solorl.evaluate(recipe(task__train=rows, task__rewards=["choice"]), out, quiet=True)
+    assert "if it is an option's index, write the letter" in caplog.text

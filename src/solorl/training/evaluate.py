@@ -30,6 +30,8 @@ def evaluate_weights(recipe: Recipe, folder: Path, weights: str | None, context:
         weights = str(_weights_folder(Path(weights).expanduser().resolve()))
     with progress.phase("reading the task and the model's files"):
         setup = Setup(recipe, weights=weights, trains=False)
+    for note in setup.task.notes:
+        logger.warning(note)
     evaluator, checkpoint_id = Evaluator(setup), setup.start_id
     if weights:
         checkpoint_id = fingerprint(
