@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from solorl.decimals import parse_number
 from solorl.errors import InputError
 from solorl.store import layout
-from solorl.tasks.files.layout import find
+from solorl.tasks.files.names import Names
 from solorl.tasks.files.numbers import number_text
 from solorl.tasks.files.options import FileOptions
 from solorl.tasks.files.reading import BadRow, Reading, listed, quoted
@@ -87,7 +87,7 @@ def _cells(path: Path, reading: Reading) -> Iterator[tuple[str, str, Any, str]]:
 @lru_cache(maxsize=64)
 def _keys(names: tuple[str, ...]) -> list[str | None]:
     """How a row with these names spells each of `COLUMNS`."""
-    return [found[0] if (found := find(column, names)) else None for column in COLUMNS]
+    return list(map(Names(names).first, COLUMNS))
 
 
 def _name(cell: Any) -> str:

@@ -4,8 +4,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from solorl.errors import InputError
-from solorl.tasks.files.layout import choose_layout, fold, recognised
-from solorl.tasks.files.reading import BadRow, Reading, Row
+from solorl.tasks.files.layout import choose_layout, recognised
+from solorl.tasks.files.names import fold
+from solorl.tasks.files.reading import MAX_COLUMNS, BadRow, Reading, Row
 
 _TOTALS = {"total", "totals", "grandtotal", "subtotal", "sum", "summe", "gesamt"}
 
@@ -23,7 +24,7 @@ def find_header(head: Iterable[Row], reading: Reading) -> tuple[tuple[int, int],
     for number, cells in head:
         if isinstance(cells, BadRow) or not (names := _names(cells)):
             continue
-        likeness = recognised([name for name in names if len(name) < 200], reading)
+        likeness = recognised([name for name in names[: 2 * MAX_COLUMNS] if len(name) < 200], reading)
         # Among rows with no known name, the first of two cells or more is the likeliest header.
         score = likeness, len(names) if likeness else min(sum(map(bool, names)), 2)
         if score > best[0]:
@@ -40,9 +41,9 @@ def data_rows(grid: Iterable[Row], header: Row | None, origin: str, reading: Rea
         return
     header_number, names = header
     try:
-        layout = choose_layout([name for name in names if name], reading)
+        layout = choose_layout(names if len(names) > MAX_COLUMNS else [*filter(None, names)], reading)
     except BadRow as fault:
-        advice = "" if recognised(names, reading) else ", or add a header row"
+        advice = "" if len(names) > MAX_COLUMNS or recognised(names, reading) else ", or add a header row"
         raise InputError(f"{origin}, row {header_number}: {fault}. {fault.remedy}{advice}.") from None
     prompt = layout.prompt[0]
     position, width = names.index(prompt), len(names)

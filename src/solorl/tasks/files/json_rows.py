@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from solorl.errors import InputError
-from solorl.tasks.files.layout import CHATS, fold, recognised
+from solorl.tasks.files.layout import CHATS, recognised
+from solorl.tasks.files.names import fold
 from solorl.tasks.files.numbers import JsonFloat
 from solorl.tasks.files.reading import MAX_ROW, TOO_DEEP, TOO_LONG, BadRow, Reading, Row, Table, listed, quoted
 from solorl.tasks.files.text import SAMPLE, lines, open_text

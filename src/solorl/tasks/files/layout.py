@@ -1,15 +1,14 @@
 """Which columns hold the prompt, the answer and the id."""
 
 import json
-import re
-import unicodedata
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
 from solorl.settings import UNREAD_LINE_BREAK
-from solorl.tasks.files.reading import BadRow, Reading, listed, quoted
+from solorl.tasks.files.names import Column, Names, fold
+from solorl.tasks.files.reading import MAX_COLUMNS, BadRow, Reading, listed, quoted
 from solorl.tasks.files.template import parse_template
 
 CHATS = ("messages", "conversations", "conversation")
@@ -20,31 +19,10 @@ ANSWERS = (*FINAL_ANSWERS, "ground_truth", "gold_answer", "solution", "reference
 """Like `PROMPTS`, in order of preference."""
 _PROMPT_PARTS = ("body", "choices", "options", "context", "passage", "system", "system_prompt")
 
-Column = tuple[str, ...]
-"""A column's name, then the keys that lead into its value."""
 
-
-@lru_cache(maxsize=4096)
-def fold(name: str) -> str:
-    """One spelling for `Final Answer`, `finalAnswer` and `final_answer`."""
-    return re.sub(r"[\s_\-:*\ufeff\u200b]", "", unicodedata.normalize("NFKC", name).casefold())
-
-
-def _matches(wanted: str, names: Iterable[str]) -> list[str]:
-    """The names that spell `wanted`, the exact spelling first."""
-    return sorted((name for name in names if fold(name) == fold(wanted)), key=lambda name: name != wanted)
-
-
-def find(wanted: str, names: Sequence[str]) -> Column | None:
-    root, *keys = wanted.split(".")
-    if found := _matches(wanted, names):
-        return (found[0],)
-    return (found[0], *keys) if keys and (found := _matches(root, names)) else None
-
-
-def _candidates(named: str | None, usual: Sequence[str], names: Sequence[str]) -> list[Column]:
-    found = [column for wanted in ([named] if named else usual) if (column := find(wanted, names))]
-    return found if found or named else [column for wanted in usual if (column := find(wanted + "s", names))]
+def _candidates(named: str | None, usual: Sequence[str], names: Names) -> list[Column]:
+    found = [column for wanted in ([named] if named else usual) if (column := names.find(wanted))]
+    return found if found or named else [column for wanted in usual if (column := names.find(wanted + "s"))]
 
 
 def recognised(names: Sequence[str], reading: Reading) -> int:
@@ -74,7 +52,9 @@ def value_at(row: Mapping[str, Any], column: Column) -> Any:
                 value = json.loads(value)
             except (ValueError, RecursionError):
                 raise BadRow(f"{quoted(column[0])} is not a JSON object", "Save the data as JSON Lines") from None
-        if not isinstance(value, Mapping) or not (found := [key] if key in value else _matches(key, map(str, value))):
+        if not isinstance(value, Mapping) or not (
+            found := [key] if key in value else Names(map(str, value)).spelling(key)
+        ):
             return None
         value = value.get(found[0])
     return value
@@ -106,9 +86,11 @@ class Layout:
         return ", ".join(chosen)
 
 
-def choose_layout(names: Sequence[str], reading: Reading) -> Layout:
+def choose_layout(columns: Sequence[str], reading: Reading) -> Layout:
     """The layout of rows with these column names. Raises `BadRow` if they lack one that is needed."""
-    options = reading.options
+    if len(columns) > MAX_COLUMNS:
+        raise BadRow(f"the row has more than the limit of {MAX_COLUMNS:,} columns", "Drop those that are not needed")
+    options, names = reading.options, Names(columns)
 
     def missing(role: str, named: str | None, usual: Sequence[str]) -> BadRow:
         looked_for = f"{quoted(named)} (task.{role}_column)" if named else f"for the {role}, such as {listed(usual)},"
@@ -120,7 +102,7 @@ def choose_layout(names: Sequence[str], reading: Reading) -> Layout:
     parts = _template_columns(options.template, names) if options.template else ()
     prompts: list[Column] = [parts[:1]] if parts else _candidates(options.prompt_column, PROMPTS, names)
     if options.answer_column and not parts:
-        prompts = [column for column in prompts if column != find(options.answer_column, names)]
+        prompts = [column for column in prompts if column != names.find(options.answer_column)]
     if not prompts:
         raise missing("prompt", options.prompt_column, PROMPTS[:3])
     prompt = prompts[0]
@@ -130,13 +112,13 @@ def choose_layout(names: Sequence[str], reading: Reading) -> Layout:
     if not answers and (options.answer_column or (reading.need_reference and not chat)):
         raise missing("answer", options.answer_column, ("answer", "solution"))
     answer = answers[0] if answers else None
-    id_column = find(options.id_column, names) if options.id_column else None
+    id_column = names.find(options.id_column) if options.id_column else None
     if options.id_column and not id_column:
         raise missing("id", options.id_column, ())
 
     doubts = []
     for role, column, rivals in (("prompt", None if parts else prompt, prompts[1:]), ("answer", answer, answers[1:])):
-        if column and len(twins := _matches(column[0], names)) > 1 and not _singled_out(role, twins, reading):
+        if column and len(twins := names.spelling(column[0])) > 1 and not _singled_out(role, twins, reading):
             raise BadRow(f"the columns {listed(twins)} could each be the {role}", "Rename all but one")
         # A worked solution beside a final answer, or a chat beside a question, is usual and no cause for doubt.
         if column and (rivals := [rival for rival in rivals if fold(rival[0]) not in (*CHATS, "solution")]):
@@ -146,7 +128,7 @@ def choose_layout(names: Sequence[str], reading: Reading) -> Layout:
             )
     if options.template:
         doubts += _template_doubts(options.template, names, answer if answer and answer[0] in parts else None)
-    elif not options.prompt_column and (unseen := [name for part in _PROMPT_PARTS for name in _matches(part, names)]):
+    elif not options.prompt_column and (unseen := [name for part in _PROMPT_PARTS for name in names.spelling(part)]):
         doubts.append(
             f"the prompt is {quoted(prompt[0])} alone, so the model does not see {listed(unseen)}; "
             "task.template joins columns"
@@ -155,14 +137,14 @@ def choose_layout(names: Sequence[str], reading: Reading) -> Layout:
     if reading.columns is None:
         others = {name: name for name in names if parts or (name,) != prompt}
     else:
-        others = {wanted: found[0] for wanted in sorted(reading.columns) if (found := _matches(wanted, names))}
+        others = {wanted: found[0] for wanted in sorted(reading.columns) if (found := names.spelling(wanted))}
     return Layout(prompt, answer, id_column, others, chat, tuple(doubts), parts)
 
 
-def _template_columns(template: str, names: Sequence[str]) -> tuple[str, ...]:
+def _template_columns(template: str, names: Names) -> tuple[str, ...]:
     parts = []
     for wanted in parse_template(template).columns:
-        if not (found := _matches(wanted, names)):
+        if not (found := names.spelling(wanted)):
             raise BadRow(
                 f"there is no column {quoted(wanted)} (task.template) among {listed(names) or 'its values'}",
                 "Put a column's whole name in the braces, or double braces that are only text",
@@ -173,8 +155,8 @@ def _template_columns(template: str, names: Sequence[str]) -> tuple[str, ...]:
     return tuple(parts)
 
 
-def _template_doubts(template: str, names: Sequence[str], shown_answer: Column | None) -> Iterator[str]:
-    if kept := [name for name in parse_template(template).kept if _matches(name, names)]:
+def _template_doubts(template: str, names: Names, shown_answer: Column | None) -> Iterator[str]:
+    if kept := [name for name in parse_template(template).kept if names.spelling(name)]:
         yield f"task.template keeps {listed(kept)} in braces as LaTeX; three braces on each side put the column there"
     if UNREAD_LINE_BREAK.search(template):
         yield "task.template holds a backslash and an n; for a line break, use double quotes in TOML"

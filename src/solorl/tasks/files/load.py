@@ -3,16 +3,28 @@
 import re
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
-from itertools import chain, islice
+from itertools import chain
 from typing import Any
 
 from solorl.errors import InputError
 from solorl.records import Message
-from solorl.tasks.files.layout import Column, Layout, choose_layout, fold, value_at
+from solorl.tasks.files.layout import Layout, choose_layout, value_at
+from solorl.tasks.files.names import Column, fold
 from solorl.tasks.files.numbers import MAX_NUMBER, NumberStyle
 from solorl.tasks.files.options import FileOptions
 from solorl.tasks.files.problem_set import Fields, ProblemSet
-from solorl.tasks.files.reading import HEAD_ROWS, MAX_ROW, TOO_LONG, BadRow, Reading, Row, Table, listed, quoted
+from solorl.tasks.files.reading import (
+    HEAD_ROWS,
+    MAX_ROW,
+    MAX_ROWS,
+    TOO_LONG,
+    BadRow,
+    Reading,
+    Row,
+    Table,
+    listed,
+    quoted,
+)
 from solorl.tasks.files.sources import blamed_on, tables
 from solorl.tasks.files.template import parse_template
 from solorl.tasks.files.values import (
@@ -68,6 +80,23 @@ def load_problems(
     return problems
 
 
+def _head(rows: Iterator[Row]) -> list[Row]:
+    """The first rows, which are fewer where they are large."""
+    head, size = [], 0
+    for row in rows:
+        head.append(row)
+        size += _size(row[1])
+        if len(head) == HEAD_ROWS or size > MAX_ROW:
+            break
+    return head
+
+
+def _size(value: Any, depth: int = 3) -> int:
+    if depth and isinstance(value, dict | list):
+        return sum(_size(item, depth - 1) for item in (value.values() if isinstance(value, dict) else value))
+    return len(value) if isinstance(value, str | bytes) else 16
+
+
 class _TableReader:
     """Adds one table's rows to `problems`. Rows of JSON may differ in their keys, so each set of keys has a layout."""
 
@@ -79,9 +108,14 @@ class _TableReader:
 
     def read(self) -> None:
         rows = self._rows()
-        head = list(islice(rows, HEAD_ROWS))
+        head = _head(rows)
         self._check_columns(head)
+        room = MAX_ROWS - len(self._problems) - self._reading.skipped
         for self._number, row in chain(head, rows):
+            if (room := room - 1) < 0:
+                raise InputError(
+                    f"{self._where()}: the data has more than the limit of {MAX_ROWS:,} rows. Give a part."
+                )
             try:
                 self._problems.add(self._problem(row), self._table.origin, self._number)
             except BadRow as fault:
@@ -119,7 +153,7 @@ class _TableReader:
 
     def _layout(self, names: tuple[Any, ...]) -> Layout:
         if (layout := self._layouts.get(names)) is None:
-            if len(self._layouts) > 1000:  # Rows with keys of their own would fill the memory.
+            if len(self._layouts) > 100_000 // (len(names) + 100):  # Rows with keys of their own would fill the memory.
                 self._layouts.clear()
             layout = choose_layout([name for name in names if isinstance(name, str)], self._reading)
             self._layouts[names] = layout

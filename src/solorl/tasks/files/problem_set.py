@@ -18,6 +18,8 @@ from solorl.tasks.files.reading import listed
 
 BLOCK = 32
 """Problems compressed together: more would compress better, and make a random look-up slower."""
+_LARGE = 1 << 20
+"""Bytes from which a problem is also compressed alone, so that a block of such never stands unpacked."""
 Fields = tuple[str, str | tuple[Message, ...], str | None, dict[str, Any]]
 """A `Problem`'s fields in order."""
 
@@ -44,7 +46,8 @@ class ProblemSet(Sequence[Problem]):
         self.digest = ""
         """A hash of all that reaches training, whatever the files' names and formats."""
         self._blocks: list[bytes] = []
-        self._pending: list[Fields] = []
+        self._pending: list[bytes] = []
+        self._hash = hashlib.sha256()
         self._unpacked: tuple[int, list[bytes]] = (-1, [])
         self._keys = array("Q")
         self._references = array("I")
@@ -77,12 +80,11 @@ class ProblemSet(Sequence[Problem]):
         unpacked = self._unpacked
         if unpacked[0] != block:
             unpacked = self._unpacked = (block, _unpack(self._blocks[block]))
-        return Problem(*marshal.loads(unpacked[1][offset]))
+        return _problem(unpacked[1][offset])
 
     def __iter__(self) -> Iterator[Problem]:
         for block in self._blocks:
-            for fields in _unpack(block):
-                yield Problem(*marshal.loads(fields))
+            yield from map(_problem, _unpack(block))
 
     def add(self, fields: Fields, origin: str, row: int) -> None:
         """Append a problem. An empty id is derived from the prompt, and a repeated one gets a suffix."""
@@ -91,7 +93,11 @@ class ProblemSet(Sequence[Problem]):
         if not self._origins or self._origins[-1] != origin:
             self._origins.append(origin)
             self._starts.append(len(self))
-        self._pending.append((self._unique(name or key.to_bytes(8).hex()), prompt, reference, columns))
+        fields = self._unique(name or key.to_bytes(8).hex()), prompt, reference, columns
+        self._hash.update(b"\1" + _content(fields))
+        # marshal is several times faster than JSON, and reads back only what this process wrote.
+        stored = marshal.dumps(fields)
+        self._pending.append(stored if len(stored) < _LARGE else marshal.dumps(zstandard.compress(stored, 1)))
         self._keys.append(key)
         self._references.append(zlib.crc32((reference or "").encode()))
         self._rows.append(row)
@@ -105,6 +111,7 @@ class ProblemSet(Sequence[Problem]):
         if named_ids and (repeated := [name for name, count in self._id_counts.items() if count > 1]):
             self.notes.append(f"Repeats of the ids {listed(repeated, 3)} end in #2, #3 and so on.")
         self._id_counts = {}
+        del self._hash  # It cannot be copied to another process.
         self._note_duplicates()
 
     def _unique(self, name: str) -> str:
@@ -116,10 +123,9 @@ class ProblemSet(Sequence[Problem]):
         return unique
 
     def _pack(self) -> None:
-        content = b"\1".join([self.digest.encode(), *map(_content, self._pending)])
-        self.digest = hashlib.sha256(content).hexdigest()[:16]
-        # marshal is several times faster than JSON, and reads back only what this process wrote.
-        packed = zstandard.compress(marshal.dumps([marshal.dumps(fields) for fields in self._pending]), 1)
+        self.digest = self._hash.hexdigest()[:16]
+        self._hash = hashlib.sha256(self.digest.encode())
+        packed = zstandard.compress(marshal.dumps(self._pending), 1)
         self._blocks.append(bytes(memoryview(packed)))  # The compressor's own buffer keeps its worst-case size.
         self._pending.clear()
 
@@ -135,6 +141,11 @@ class ProblemSet(Sequence[Problem]):
                 index = int(flagged.argmax())
                 example = f"{self.where(index)} repeats {self.where(int(first[index]))}"
                 self.notes.append(f"{what}: {int(flagged.sum()):,}. For example, {example}.")
+
+
+def _problem(stored: bytes) -> Problem:
+    fields = marshal.loads(stored)
+    return Problem(*(marshal.loads(zstandard.decompress(fields)) if isinstance(fields, bytes) else fields))
 
 
 def _unpack(block: bytes) -> list[bytes]:

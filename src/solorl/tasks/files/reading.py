@@ -12,6 +12,9 @@ MAX_ROW = 16_000_000
 """Characters in one row."""
 MAX_DEPTH = 64
 """Levels of lists and objects in one value."""
+MAX_ROWS = 20_000_000
+"""Rows in one set of problems, bad ones included."""
+MAX_COLUMNS = 200_000
 TOO_LONG = f"the row is longer than the limit of {MAX_ROW:,} characters"
 TOO_DEEP = f"the row is nested deeper than the limit of {MAX_DEPTH} levels"
 HEAD_ROWS = 100

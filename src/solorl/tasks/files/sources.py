@@ -13,7 +13,7 @@ from solorl.tasks.files.hub import HUB_NAME, dataset_table, hub_table
 from solorl.tasks.files.json_rows import json_table, looks_like_json
 from solorl.tasks.files.layout import needed_columns
 from solorl.tasks.files.paths import DATA_FILE, data_files
-from solorl.tasks.files.reading import Reading, Table, listed, quoted
+from solorl.tasks.files.reading import MAX_ROW, Reading, Table, listed, quoted
 from solorl.tasks.files.text import SAMPLE, file_encoding, open_bytes, open_text
 from solorl.terminal import one_line
 
@@ -149,7 +149,7 @@ def _file_tables(path: Path, origin: str, reading: Reading) -> Iterator[Table]:
     else:
         encoding = file_encoding(path, origin, reading)
         with open_text(path, encoding) as text:
-            sample = text.read(SAMPLE)
+            sample = text.read(SAMPLE) + text.readline(MAX_ROW)  # A header is never cut.
         if re.match(r"\s*<(!doctype|html|\?xml)", sample, re.IGNORECASE):
             raise InputError(f"{origin} is a web page or XML, as a failed download leaves. Fetch or export it again.")
         is_json = looks_like_json(sample) or re.search(r"\.(nd)?jsonl?(\.\w{2,3})?$", path.name, re.IGNORECASE)

@@ -17,7 +17,10 @@ from solorl.tasks.files.reading import MAX_ROW, TOO_LONG, Reading, quoted
 SAMPLE = 1 << 20
 _SEARCHED = 1 << 30
 """Bytes searched for one that is not ASCII. Beyond them a file is taken for UTF-8."""
+MAX_BLANK_LINES = 1_100_000
+"""One after another. A spreadsheet may save a million empty rows."""
 _ASCII = bytes(range(128))
+_BLANK = re.compile(r'[\s,;|"]*+(?:(?:#|//)[^,;|\t]*+)?$')
 _MARKED = ("utf-8-sig", "utf-16", "utf-32")
 _ENCODINGS = (*_MARKED, "utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be", "cp1252")
 
@@ -46,9 +49,16 @@ def open_text(path: Path, encoding: str) -> Iterator[TextIO]:
 
 def lines(file: TextIO, origin: str) -> Iterator[str]:
     """Lines with their ends. U+2028, form feeds and the like end no line."""
+    blank = 0
     for number, line in enumerate(iter(lambda: file.readline(MAX_ROW + 1), ""), 1):
         if len(line) > MAX_ROW:
             raise InputError(f"{origin}, line {number}: {TOO_LONG}. Save the data with one problem on each line.")
+        blank = blank + 1 + len(line) // 64 if _BLANK.match(line) else 0
+        if blank > MAX_BLANK_LINES:
+            raise InputError(
+                f"{origin}, line {number}: the blank lines up to here pass the limit of {MAX_BLANK_LINES:,} in a row. "
+                "Remove them."
+            )
         yield line
 
 
