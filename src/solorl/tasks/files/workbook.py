@@ -1,6 +1,5 @@
 """Reads xlsx workbooks."""
 
-import math
 import re
 import warnings
 from collections.abc import Iterator
@@ -54,7 +53,7 @@ def _check_size(archive: ZipFile, part: ZipInfo, origin: str) -> None:
     """openpyxl holds a whole row, or a whole shared text, before it hands it over."""
     name = part.filename.lower()
     shared = "sharedstrings" in name
-    limit = MAX_SHARED_TEXT if shared else MAX_OTHER_PART if _READ_WHOLE.search(name) else math.inf
+    limit = MAX_SHARED_TEXT if shared else MAX_OTHER_PART if _READ_WHOLE.search(name) else part.file_size
     if part.file_size > limit:
         raise InputError(
             f"{origin}: {quoted(part.filename)} unpacks past the limit of {limit >> 20:,} MiB. Save it as CSV."
