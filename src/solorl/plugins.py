@@ -7,6 +7,7 @@ import hashlib
 import importlib
 import importlib.util
 import inspect
+import os
 import sys
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -30,7 +31,10 @@ def is_reference(name: object) -> bool:
 def anchor(reference: str, folder: Path) -> str:
     """Make the path of a `file.py:Name` reference absolute, and leave anything else as it is."""
     source, _, name = reference.rpartition(":")
-    return f"{(folder / Path(source).expanduser()).resolve()}:{name}" if source.endswith(".py") else reference
+    try:
+        return f"{(folder / Path(source).expanduser()).resolve()}:{name}" if source.endswith(".py") else reference
+    except (OSError, RuntimeError, ValueError) as error:
+        raise InputError(f"{source!r:.200} cannot be a file ({error!s:.200}). Correct the path.") from None
 
 
 @contextmanager
@@ -47,18 +51,20 @@ def load(reference: str) -> Any:
     source, _, name = reference.rpartition(":")
     if _pins and hasattr(_latest.get(source), name):
         return getattr(_latest[source], name)
-    if source.endswith(".py") and not Path(source).is_file():
-        raise InputError(f"{reference}: there is no file {source}. Paths are relative to the recipe file.")
+    if source.endswith(".py") and not os.path.isfile(source):  # noqa: PTH113
+        raise InputError(f"{reference:.500}: there is no file {source:.500}. Paths are relative to the recipe file.")
     try:
         if source.endswith(".py"):
             module = _latest[source] = _run_file(Path(source).resolve(), Path(source).read_bytes())
         else:
             module = importlib.import_module(source)
     except (Exception, SystemExit) as error:  # a script may parse the command line as it loads
-        raise InputError(f"{reference}: importing {source} failed with {type(error).__name__}: {error}") from error
+        reason = f"{type(error).__name__}: {error!s:.2000}"
+        raise InputError(f"{reference:.500}: importing {source:.500} failed with {reason}") from error
     if not hasattr(module, name):
         own = [key for key, value in vars(module).items() if getattr(value, "__module__", None) == module.__name__]
-        raise InputError(f"{reference}: {source} defines no '{name}'. It defines: {', '.join(own) or 'nothing'}.")
+        names = ", ".join(own) or "nothing"
+        raise InputError(f"{reference:.500}: {source} defines no '{name:.100}'. It defines: {names}.")
     return getattr(module, name)
 
 
@@ -84,8 +90,10 @@ def check_type(name: str, built_in: Iterable[str]) -> None:
     """Refuse a `type` that is neither built in nor a reference to the user's code."""
     known = list(built_in)
     if name not in known and not is_reference(name):
-        hint = "".join(f" Did you mean '{near}'?" for near in difflib.get_close_matches(name, known, 1))
-        raise ValueError(f"there is no type '{name}'.{hint} Choose {', '.join(known)}, or your own as file.py:Name")
+        hint = "".join(f" Did you mean '{near}'?" for near in difflib.get_close_matches(name[:100], known, 1))
+        raise ValueError(
+            f"there is no type {name!r:.100}.{hint} Choose {', '.join(known)}, or your own as file.py:Name"
+        )
 
 
 def construct(key: str, given: Any, options: Mapping[str, Any], kind: type[T]) -> T:
@@ -96,7 +104,10 @@ def construct(key: str, given: Any, options: Mapping[str, Any], kind: type[T]) -
             inspect.signature(made).bind(**options)
         except TypeError as error:
             raise InputError(f"{key}: {name_of(made)} does not take the keys of its table: {error}.") from None
-        made = made(**options)
+        try:
+            made = made(**options)
+        except (Exception, SystemExit) as error:
+            raise InputError(f"{key}: {name_of(made)}() raised {type(error).__name__}: {error}") from error
     else:
         made = copy.deepcopy(made)
     if not isinstance(made, kind):

@@ -2,9 +2,9 @@
 
 import json
 import re
-from typing import Any
+from typing import Any, Self
 
-from pydantic import BaseModel, ConfigDict, ValidationInfo, field_validator
+from pydantic import BaseModel, ConfigDict, ValidationInfo, field_validator, model_validator
 
 # What "\boxed", "\frac", "\times" and "\text" become between double quotes, in TOML as in Python.
 _LOST_BACKSLASH = re.compile(r"[\b\f]\w*|\times\b|\text\w*\{")
@@ -48,3 +48,12 @@ class OwnSettings(Settings):
     """The table of a user's own class, whose constructor gets the keys that solorl does not know."""
 
     model_config = ConfigDict(extra="allow")
+
+    @model_validator(mode="after")
+    def _can_be_stored(self) -> Self:
+        for key, value in (self.model_extra or {}).items():
+            try:
+                json.dumps(value, allow_nan=False, sort_keys=True, default=lambda code: None)
+            except (TypeError, ValueError):
+                raise ValueError(f"{key!r} is stored as JSON, so give finite numbers, and keys that are text") from None
+        return self

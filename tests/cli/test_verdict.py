@@ -60,3 +60,8 @@ typer.run(verdict)
 """
     command = [sys.executable, "-c", script, *write(tmp_path, 0), *write(tmp_path, 1)]
     assert subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines()[-1] == "[]"
+
+
+def test_an_absurd_number_of_comparisons_is_refused(tmp_path):
+    with pytest.raises(InputError, match="1 to 1,000,000"):
+        run(*write(tmp_path), "--comparisons", str(10**500))

@@ -6,6 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from solorl.errors import InputError
+from solorl.recipes import counterparts
 from solorl.recipes.loading import arm_recipe, known_fields, load_recipe
 
 TEXT = '# café\nsteps = 2\n[model]\nname = "owner/model"\n[task]\ntrain = "data.jsonl"\nrewards = ["mine.py:reward"]\n'
@@ -151,3 +152,46 @@ def test_any_value_for_any_key_gives_a_recipe_or_a_message(key, arm, value, type
             assert arm_recipe(recipe, name, 0).to_json()["seed"] == 0
     except InputError as error:
         assert key.partition(".")[0] in str(error)
+
+
+def test_every_counterpart_of_another_trainers_key_exists():
+    assert counterparts.RENAMED.keys() <= known_fields().keys()
+    assert counterparts.DIFFERENCES.keys() <= set(" ".join(counterparts.RENAMED.values()).split())
+
+
+@pytest.mark.parametrize(
+    ("override", "advised"),
+    [
+        ("beta=0.04", ["loss.kl_penalty=0.04"]),
+        ("lora.r=8", ["model.lora_rank=8"]),
+        ("training.Learning-Rate=1e-5", ["optimizer.lr=1e-5"]),
+        ("task.train_file=a.csv", ["task.train=a.csv"]),
+        ("loss.epsilon_high=0.28", ["loss.clip_high=1.28", "loss.type=ppo"]),
+        ("optimizer.epsilon=1e-6", ["optimizer.eps=1e-6"]),
+        ("scale_rewards=group", ["baseline.std_scaling=true", "baseline.type=group", "group_size=4"]),
+        ("eval.every=5", ["evaluation.every=5"]),
+    ],
+)
+def test_the_advice_on_another_trainers_key_works(override, advised):
+    with pytest.raises(InputError) as refusal:
+        load_recipe("demo", [override])
+    key = advised[0].partition("=")[0]
+    assert key in str(refusal.value) or f"'{key.partition('.')[0]}'" in str(refusal.value)
+    assert load_recipe("demo", advised) != load_recipe("demo")
+
+
+@pytest.mark.parametrize(
+    ("override", "advice"),
+    [
+        ("sampling.top_k=50", "full softmax"),
+        ("sampling.min_tokens=5", "Remove it"),
+        ("model.load_in_4bit=true", "[model] has: name, tokenizer,"),
+        ("optimizer.momentum=0.9", "[optimizer] has: type, lr,"),
+        ("use_liger_kernel=true", "The top level has: seed, steps,"),
+    ],
+)
+def test_a_key_without_a_counterpart_is_not_sent_to_one_that_means_something_else(override, advice):
+    with pytest.raises(InputError) as refusal:
+        load_recipe("demo", [override])
+    assert advice in str(refusal.value)
+    assert "Did you mean" not in str(refusal.value)

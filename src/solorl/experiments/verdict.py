@@ -128,8 +128,8 @@ def _check_settings(margin: float, alpha: float, method: str, comparisons: int, 
         raise InputError(f"There is no method '{method}'. Choose one of: {', '.join(METHODS)}.")
     if not 1e-12 <= alpha <= 0.5:
         raise InputError(f"alpha is {alpha:g}. Give an error rate from 1e-12 to 0.5, such as 0.05 for a 95% interval.")
-    if comparisons < 1:
-        raise InputError(f"comparisons is {comparisons}. Give the number of comparisons that share alpha: 1 or more.")
+    if not 1 <= comparisons <= 10**6:
+        raise InputError(f"comparisons is {comparisons!r:.20}. Give how many comparisons share alpha: 1 to 1,000,000.")
     span = bounds[1] - bounds[0]
     if not 0 < span < math.inf:
         raise InputError(f"The bounds are {bounds[0]:g} and {bounds[1]:g}. Give two finite numbers, the lower first.")

@@ -14,7 +14,7 @@ from pydantic.fields import FieldInfo
 
 from solorl import plugins
 from solorl.errors import InputError
-from solorl.recipes import built_in_recipes
+from solorl.recipes import built_in_recipes, counterparts, limits
 from solorl.recipes.recipe import TYPED, Recipe
 from solorl.settings import Settings
 from solorl.tasks.files import is_hub_name
@@ -25,27 +25,21 @@ Table = dict[str, Any]
 RecipeSource = str | os.PathLike[str] | Mapping[str, Any] | Recipe
 Overrides = Mapping[str, Any] | Iterable[str]
 _WHOLE_EXPERIMENT = ("arms", "experiment", "seed", "budget", "max_seconds")
-_OTHER_TRAINERS_KEYS = {
-    "learning_rate": "optimizer.lr",
-    "num_generations": "group_size",
-    "max_steps": "steps",
-    "batch_size": "rollouts",
-    "max_completion_length": "sampling.max_tokens",
-    "max_new_tokens": "sampling.max_tokens",
-    "max_grad_norm": "optimizer.max_gradient_norm",
-    "save_steps": "checkpoint_every",
-}
+_LONGEST_KEY, _MOST_FAULTS = 100, 8
 
 
 def load_recipe(source: RecipeSource, *layers: Overrides) -> Recipe:
     """Each layer of overrides is `KEY=VALUE` texts, or a mapping from dotted keys to values."""
     if isinstance(source, Recipe | Mapping):
-        origin, table = "The recipe", _anchored(_nested(_as_table(source)), Path.cwd())
+        origin = "The recipe"
+        limits.check_shape(source, origin)
+        table = _anchored(_nested(_as_table(source)), Path.cwd())
     else:
         origin, table = str(source), _read(os.fspath(source))
     for layer in filter(None, layers):
         texts = [layer] if isinstance(layer, str) else layer
         changes = layer if isinstance(layer, Mapping) else dict(map(_parse, texts))
+        limits.check_shape(changes, "An override")
         table = _merged(table, _anchored(_nested(changes), Path.cwd()))
     return _validate(table, origin)
 
@@ -62,20 +56,28 @@ def _read(name: str) -> Table:
     path, built_in = Path(os.path.expanduser(name)), built_in_recipes()  # noqa: PTH111
     text = ""
     try:
-        data = path.read_bytes()
+        with path.open("rb") as file:
+            data = file.read(limits.MOST_BYTES + 1)
+        if len(data) > limits.MOST_BYTES:
+            raise InputError(f"{name} is over {limits.MOST_BYTES >> 20} MiB, so no recipe. Give data as task.train.")
         text = data.decode(encoding_of(data, ("utf-16", "utf-8-sig", "utf-8")) or "utf-8")
-        table = tomllib.loads(re.sub("\r\n?", "\n", text))
+        text = re.sub("\r\n?", "\n", text)
+        limits.check_text(text, name)
+        table = tomllib.loads(text)
+    except InputError:
+        raise
     except (FileNotFoundError, IsADirectoryError, NotADirectoryError):
         if name in built_in:
             return tomllib.loads(built_in[name])
         hint = _nearest(name, built_in) or f" Those are: {', '.join(built_in)}."
-        raise InputError(f"{name} is neither a file nor a built-in recipe.{hint}") from None
+        raise InputError(f"{name:.500} is neither a file nor a built-in recipe.{hint}") from None
     except OSError as error:
-        raise InputError(f"{name} cannot be opened: {error.strerror}.") from None
+        raise InputError(f"{name:.500} cannot be opened: {error.strerror}.") from None
     except UnicodeError as error:
         raise InputError(f"{name} is not a text in UTF-8 ({error}). Save the recipe as UTF-8.") from None
     except (RecursionError, ValueError) as error:
-        raise InputError(f"{name} is not TOML: {error}. {_syntax_hint(str(error), text)}") from None
+        raise InputError(f"{name} is not TOML: {error!s:.300}. {_syntax_hint(str(error), text)}") from None
+    limits.check_shape(table, name)
     return _anchored(_nested(table), path.resolve().parent)
 
 
@@ -95,14 +97,18 @@ def _parse(override: str) -> tuple[str, Any]:
     """The value is read as TOML, unless the key's type shows that the shell has taken its quotes or brackets."""
     key, equals, text = override.partition("=")
     if not equals or not (key := key.strip()):
-        raise InputError(f"'{override}' is not an override. Write KEY=VALUE without spaces, such as optimizer.lr=1e-4.")
+        raise InputError(
+            f"'{override:.200}' is not an override. Write KEY=VALUE without spaces, such as optimizer.lr=1e-4."
+        )
     kinds, value = _kinds(key), _literal(text)
     if text.lower() in ("none", "null") and kinds & {NoneType, Any}:
         return key, None
     if key.endswith("sampling.stop") and not isinstance(value, list):
         # Commas, spaces and brackets may be the stop string itself, so nothing is split or stripped.
         if text.startswith("[") and text.endswith("]"):
-            raise InputError(f"""{key}: {text:.60} is no list of strings. Quote it whole: '{key}=["one", "two"]'.""")
+            raise InputError(
+                f"""{key:.100}: {text:.60} is no list of strings. Quote it whole: '{key}=["one", "two"]'."""
+            )
         return key, value if isinstance(value, str) else text
     if kinds & {list, tuple} and not isinstance(value, list):
         return key, [_literal(item.strip()) for item in text.strip("[]()").split(",") if item.strip()]
@@ -119,6 +125,7 @@ def _kinds(key: str) -> set[Any]:
 
 def _literal(text: str) -> Any:
     try:
+        limits.check_text(text, "An override")
         return tomllib.loads(f"value = {text}")["value"]
     except (RecursionError, ValueError):
         return text
@@ -190,12 +197,16 @@ def _validate(table: Table, origin: str) -> Recipe:
     try:
         return Recipe.model_validate(table)
     except ValidationError as error:
-        lines = list(dict.fromkeys(_explain(detail) for detail in error.errors()))
-        raise InputError(f"{origin}: " + "\n  ".join(lines[:8])) from None
+        lines = list(dict.fromkeys(_explain(detail) for detail in error.errors()[: _MOST_FAULTS**2]))
+        raise InputError(f"{origin}: " + "\n  ".join(map(_abridged, lines[:_MOST_FAULTS]))) from None
+
+
+def _abridged(line: str) -> str:
+    return line if len(line) < 1000 else f"{line[:500]} ... {line[-300:]}"
 
 
 def _explain(detail: Any) -> str:
-    place = [str(part) for part in detail["loc"]]
+    place = [str(part)[:_LONGEST_KEY] for part in detail["loc"]]
     key = ".".join(place)
     if detail["type"] == "extra_forbidden":
         return f"there is no key '{key}'.{_suggest(place, detail['input'])}"
@@ -211,19 +222,39 @@ def _explain(detail: Any) -> str:
 
 
 def _suggest(place: list[str], value: Any) -> str:
-    known, name = known_fields(), place[-1]
-    if types := [kind for kind, table in TYPED.get(place[0], {}).items() if name in table.model_fields]:
-        return f' It belongs to {place[0]}.type = "{types[0]}".'
+    """A key is offered only if it is the same word, a slip of the keys, or known to mean the same."""
+    known, name, table = known_fields(), _usual(place[-1]), ".".join(place[:-1])
+    if types := [kind for kind, settings in TYPED.get(table, {}).items() if place[-1] in settings.model_fields]:
+        return f' It belongs to {table}.type = "{types[0]}".'
     if place[:2] == ["task", "examples"]:
         return f" An example has {' and '.join(Example.model_fields)}."
-    if name in known:
+    if table and name in known:
         return f" Did you mean '{name}'? In a file, it goes above the first [table]."
-    if name in _OTHER_TRAINERS_KEYS:
-        return f" Did you mean '{_OTHER_TRAINERS_KEYS[name]}'?"
-    if len(place) == 1 and isinstance(value, dict) and (table := _nearest(name, Recipe.model_fields)):
-        return table
-    key = ".".join([*place, *map(str, list(value)[:1])] if isinstance(value, dict) else place)
-    return _nearest(key, [other for other in known if other.endswith(f".{name}")] or known, cutoff=0)
+    if not table and isinstance(value, dict) and value:
+        near = _nearest(name, Recipe.model_fields, 0.75) or _nearest(name, _starting_with(name), 0)
+        if near:
+            return near
+        name = _usual(str(next(iter(value))))  # perhaps a table of another program's, such as [lora]
+    beside = {key.rpartition(".")[2]: key for key in known if key.rpartition(".")[0] == table}
+    if advice := counterparts.advice_on(f"{table}.{name}") or counterparts.advice_on(name):
+        return f" {advice}"
+    if same := [key for key in known if key.rpartition(".")[2] == name]:
+        return _nearest(f"{table}.{name}", same, 0)
+    if not table:
+        beside = {key.rpartition(".")[2]: key for key in known} | beside
+    if near := difflib.get_close_matches(name[:_LONGEST_KEY], beside, 1, 0.8):
+        return f" Did you mean '{beside[near[0]]}'?"
+    if table:
+        return f" [{table}] has: {', '.join(beside)}."
+    return _nearest(name, Recipe.model_fields, 0.8) or f" The top level has: {', '.join(Recipe.model_fields)}."
+
+
+def _usual(name: str) -> str:
+    return name.lower().replace("-", "_")
+
+
+def _starting_with(name: str) -> list[str]:
+    return [key for key in Recipe.model_fields if len(name) > 3 and key.startswith(name)]
 
 
 def known_fields() -> dict[str, FieldInfo]:
@@ -238,5 +269,6 @@ def known_fields() -> dict[str, FieldInfo]:
 
 def _nearest(name: str, known: Iterable[str], cutoff: float = 0.6) -> str:
     return "".join(
-        f" Did you mean '{near}'?" for near in difflib.get_close_matches(name.lower(), list(known), 1, cutoff)
+        f" Did you mean '{near}'?"
+        for near in difflib.get_close_matches(name.lower()[:_LONGEST_KEY], list(known), 1, cutoff)
     )

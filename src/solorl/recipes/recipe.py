@@ -1,5 +1,6 @@
 """The typed recipe: everything that a run or an experiment is told."""
 
+import math
 import re
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -13,6 +14,7 @@ from solorl.algorithms.losses import LossSettings
 from solorl.backends.registry import BACKENDS
 from solorl.backends.settings import BackendSettings, OptimizerSettings
 from solorl.models.settings import ModelSettings
+from solorl.recipes import limits
 from solorl.settings import UNREAD_LINE_BREAK, Settings, intact_text
 from solorl.tasks.settings import TaskSettings
 
@@ -107,7 +109,7 @@ class ExperimentSettings(Settings):
     @classmethod
     def _distinct(cls, seeds: list[int] | None) -> list[int] | None:
         if seeds and (len(set(seeds)) < len(seeds) or not 0 <= min(seeds) <= max(seeds) < _SEEDS):
-            raise ValueError(f"give distinct whole numbers from 0 to {_SEEDS - 1:,}, not {seeds}")
+            raise ValueError(f"give distinct whole numbers from 0 to {_SEEDS - 1:,}, not {seeds!r:.60}")
         return seeds
 
 
@@ -156,10 +158,20 @@ class Recipe(Settings):
     def _can_name_folders(cls, arms: dict[str, Any]) -> dict[str, Any]:
         for name in arms:
             if not _ARM_NAME.fullmatch(name) or name.lower().endswith((".", ".json", ".html", ".partial")):
-                raise ValueError(f"'{name}' cannot name an arm's folder. Use letters, digits, - and _")
+                raise ValueError(f"{name!r:.100} cannot name an arm's folder. Use letters, digits, - and _")
         if len({name.lower() for name in arms}) < len(arms):
             raise ValueError("two names differ only in letter case, and would share a folder. Rename one")
         return arms
+
+    @model_validator(mode="after")
+    def _within_limits(self) -> Self:
+        limits.check_numbers(self)
+        if (runs := max(len(self.arms), 1) * len(self.experiment.seeds or [self.seed])) > limits.MOST_RUNS:
+            raise ValueError(
+                f"arms times experiment.seeds is {runs:,} runs, and an experiment has at most {limits.MOST_RUNS:,}. "
+                "Give fewer"
+            )
+        return self
 
     @model_validator(mode="after")
     def _can_learn(self) -> Self:
@@ -205,5 +217,7 @@ def _plain(value: Any, key: str = "") -> Any:
         in_memory = key in ("train", "eval") and not all(isinstance(item, str | Path) for item in value)
         return f"<{len(value)} rows>" if in_memory else [_plain(item) for item in value]
     if isinstance(value, Path):
+        return str(value)
+    if isinstance(value, float) and not math.isfinite(value):
         return str(value)
     return value if isinstance(value, bool | int | float | str | None) else f"<{plugins.name_of(value)}>"

@@ -1,0 +1,66 @@
+"""What the settings of TRL, PEFT and transformers are called here."""
+
+RENAMED = {
+    "model.name": "model_name model_name_or_path model_id",
+    "model.tokenizer": "processing_class tokenizer_name",
+    "model.lora_rank": "r rank lora_r",
+    "model.dtype": "bf16 torch_dtype",
+    "task.train": "train_dataset train_file dataset dataset_name",
+    "task.eval": "eval_dataset eval_file test_file",
+    "task.rewards": "reward_funcs",
+    "task.system": "system_prompt",
+    "task.thinking": "enable_thinking",
+    "steps": "max_steps",
+    "rollouts": "batch_size per_device_train_batch_size generation_batch_size gradient_accumulation_steps",
+    "group_size": "num_generations",
+    "checkpoint_every": "save_steps",
+    "trackers": "report_to",
+    "sampling.max_tokens": "max_completion_length max_new_tokens",
+    "sampling.stop": "stop_strings",
+    "baseline.std_scaling": "scale_rewards",
+    "loss.type": "loss_type importance_sampling_level",
+    "loss.clip_low": "epsilon",
+    "loss.clip_high": "epsilon_high",
+    "loss.updates_per_batch": "num_iterations",
+    "loss.kl_penalty": "beta kl_coef",
+    "loss.mask_truncated": "mask_truncated_completions",
+    "optimizer.type": "optim",
+    "optimizer.lr": "learning_rate",
+    "optimizer.betas": "adam_beta1 adam_beta2 beta1 beta2 optimizer.beta",
+    "optimizer.eps": "adam_epsilon optimizer.epsilon",
+    "optimizer.max_gradient_norm": "max_grad_norm",
+    "optimizer.decay": "lr_scheduler_type",
+    "optimizer.warmup_steps": "warmup_ratio",
+    "evaluation.every": "eval_steps",
+    "evaluation.samples": "num_generations_eval",
+}
+"""Each key, with others' names for it."""
+DIFFERENCES = {
+    "bf16": 'Give "bfloat16".',
+    "per_device_train_batch_size": "It counts all rollouts of a step, on all devices.",
+    "gradient_accumulation_steps": "It counts all rollouts of a step; solorl chooses its own micro-batches.",
+    "num_generations": 'For GRPO, also set baseline.type = "group".',
+    "scale_rewards": 'It is true or false, and needs baseline.type = "group".',
+    "loss_type": 'For grpo, dapo and dr_grpo, give "ppo", and see loss.normalization.',
+    "importance_sampling_level": 'For "sequence", give "gspo".',
+    "epsilon": 'It bounds the ratio itself, as 0.8 for 0.2, and needs loss.type = "ppo".',
+    "epsilon_high": 'It bounds the ratio itself, as 1.28 for 0.28, and needs loss.type = "ppo".',
+    "warmup_ratio": "It is a number of steps.",
+}
+"""For the names whose value cannot be carried over as it is."""
+ABSENT = {
+    "top_p top_k min_p repetition_penalty min_tokens min_new_tokens": (
+        "Samples follow the full softmax at sampling.temperature, which the learner scores. Remove it."
+    ),
+    "lora_dropout": "With dropout, the learner would not score what the sampler drew. Remove it.",
+    "max_prompt_length": "No prompt is cut. Remove it; task.skip_invalid leaves out those that the model cannot take.",
+    "logging_steps": "Every step is logged. Remove it.",
+    "output_dir resume_from_checkpoint": "The run goes into --out, and the same command resumes it. Remove it.",
+}
+
+
+def advice_on(name: str) -> str | None:
+    for key, names in RENAMED.items():
+        if name in names.split():
+            return f"Did you mean '{key}'? {DIFFERENCES.get(name, '')}".rstrip()
+    return next((advice for names, advice in ABSENT.items() if name in names.split()), None)
