@@ -93,7 +93,7 @@ def test_a_huge_file_is_refused_unread(tmp_path):
         (["x" * 20_000], "cannot be opened"),
         (["demo", ["x" * 20_000]], "is not an override"),
         (["demo", ["backend.type=" + "x" * 20_000 + ".py:f"]], "backend"),
-        (["demo", ["backend.type=" + "x" * 20_000 + ":f"]], "importing"),
+        (["demo", ["backend.type=" + "x" * 20_000 + ":f"]], "backend"),
         (["demo", {"loss.type": "a\0.py:f"}], "Correct the path"),
         (["demo", ["task.rewards=~nobody-at-all/x.py:f"]], "Correct the path"),
         (["demo", {"arms.\ud800.steps": 1}], "arms"),

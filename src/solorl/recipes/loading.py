@@ -231,9 +231,8 @@ def _suggest(place: list[str], value: Any) -> str:
     if table and name in known:
         return f" Did you mean '{name}'? In a file, it goes above the first [table]."
     if not table and isinstance(value, dict) and value:
-        near = _nearest(name, Recipe.model_fields, 0.75) or _nearest(name, _starting_with(name), 0)
-        if near:
-            return near
+        if hint := _nearest(name, Recipe.model_fields, 0.75) or _nearest(name, _starting_with(name), 0):
+            return hint
         name = _usual(str(next(iter(value))))  # perhaps a table of another program's, such as [lora]
     beside = {key.rpartition(".")[2]: key for key in known if key.rpartition(".")[0] == table}
     if advice := counterparts.advice_on(f"{table}.{name}") or counterparts.advice_on(name):
