@@ -24,7 +24,7 @@ def main() -> None:
         model = {"name": f"HuggingFaceTB/SmolLM2-{size}-Instruct", "dtype": arguments.dtype}
         table = recipe("gsm8k", 2, 8, 2) | {"model": model, "backend": {"memory_gb": memory}}
         result = in_own_process(str(Path(__file__).with_name("workloads.py")), table)
-        assert result["kernels"] == "native"
+        assert result["kernels"].startswith("native")
         steps = result["sequences"]
         cells = [f"SmolLM2-{size}", f"{memory:g}" if memory else "default"]
         cells += [f"{result[key]:.1f}" for key in ("seconds", "sample", "update")]

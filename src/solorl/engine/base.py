@@ -14,7 +14,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from solorl import progress
 from solorl.engine.head import Head
 from solorl.engine.kernels.native.weights import PackedWeight, held_bytes
-from solorl.engine.kernels.sets import NATIVE, Kernels
+from solorl.engine.kernels.sets import Kernels
 from solorl.engine.memory import LIBRARIES, total_memory
 from solorl.engine.options import EngineOptions
 from solorl.engine.projections import Projection
@@ -51,7 +51,7 @@ class Budget:
 
 def can_pack(layers: Any, model: Any, kernels: Kernels) -> bool:
     """Packing copies the weights that the model does not hold packed, and its kernels are for float32 on a CPU."""
-    held = PackedWeight if kernels is NATIVE else ()
+    held = PackedWeight if kernels.native else ()
     copied = sum(weight.nbytes for weight in layers.parameters() if not isinstance(weight, held))
     return copied < total_memory(model.device) / 4 and model.device.type == "cpu" and model.dtype == torch.float32
 

@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 from solorl.engine.base import BURST, Decoder, Engine, Forward, can_pack, replaced_forwards
 from solorl.engine.head import Head
-from solorl.engine.kernels.sets import NATIVE, TORCH, Kernels
+from solorl.engine.kernels.sets import TORCH, Kernels
 from solorl.engine.options import EngineOptions
 from solorl.engine.projections import single_projections
 from solorl.engine.tape import Tape
@@ -29,7 +29,7 @@ class BatchedEngine(Engine):
 
     def __init__(self, model: Any, settings: EngineOptions, cached: bool, kernels: Kernels = TORCH) -> None:
         super().__init__(model, settings, kernels)
-        if kernels is NATIVE and can_pack(self.layers, model, kernels):
+        if kernels.native and can_pack(self.layers, model, kernels):
             self.projections = single_projections(self.layers, kernels)
         self.cached, self.path = cached, "batched" if cached else "batched, without a cache"
         self.burst = BURST if cached and self.device.type == "cuda" else 0

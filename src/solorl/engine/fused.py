@@ -12,7 +12,7 @@ from solorl.engine.kernels.attention import Attend
 from solorl.engine.kernels.native.attention import Attended, Pooled, TreeAttention
 from solorl.engine.kernels.native.products import PackedLinear
 from solorl.engine.kernels.native.stack import Layer, Stack
-from solorl.engine.kernels.sets import NATIVE
+from solorl.engine.kernels.sets import NATIVE, Kernels
 from solorl.engine.options import EngineOptions
 from solorl.engine.projections import Pass, Projection, fused_projections
 from solorl.engine.tape import Tape
@@ -27,8 +27,8 @@ _MEMBERS = [3, 1, 2, 1]
 class FusedEngine(TunedEngine):
     """The backward pass is that of any tuned model, but that attention's outputs are on the tape too."""
 
-    def __init__(self, model: Any, settings: EngineOptions) -> None:
-        super().__init__(model, settings, NATIVE)
+    def __init__(self, model: Any, settings: EngineOptions, kernels: Kernels) -> None:
+        super().__init__(model, settings, kernels)
         self._stack: Stack | None = None
 
     @staticmethod

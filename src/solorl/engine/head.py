@@ -27,7 +27,7 @@ class Head:
     ) -> None:
         weight = layer.weight
         self.layer, self.transform = layer, transform
-        self.kernels = NATIVE if isinstance(weight, PackedWeight) else kernels
+        self.kernels = NATIVE if isinstance(weight, PackedWeight) and not kernels.native else kernels
         self.chunk_rows = -(-_CHUNK_BYTES[weight.device.type] // (len(weight) * weight.dtype.itemsize))
         plain = not transform and weight.is_cpu and weight.dtype == torch.float32
         self._product = self.kernels.pack_head(weight, layer.bias) if plain else None

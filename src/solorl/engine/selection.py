@@ -12,7 +12,7 @@ from solorl.engine.batched import BatchedEngine
 from solorl.engine.fused import FusedEngine
 from solorl.engine.kernels.native import library
 from solorl.engine.kernels.native.attention import SIZE_MULTIPLE
-from solorl.engine.kernels.sets import NATIVE, TORCH
+from solorl.engine.kernels.sets import NATIVE, NATIVE_BFLOAT16, TORCH
 from solorl.engine.options import EngineOptions
 from solorl.engine.scheduler import generate
 from solorl.engine.tuned import ARCHITECTURES, TunedEngine, head_size
@@ -26,12 +26,15 @@ _STRIDES = (131, 997)
 """Spread those ids over ordinary tokens. On control tokens, a trained model can magnify rounding a hundredfold."""
 
 
-def choose_engine(model: Any, settings: EngineOptions) -> Engine:
-    """model: a transformers model. For a PEFT model, pass `get_base_model()`."""
-    tolerance = 2e-3 if model.dtype == torch.float32 else 0.3
-    for name, build in _candidates(model, settings):
+def choose_engine(model: Any, settings: EngineOptions, bfloat16: bool = False) -> Engine:
+    """model: a transformers model. For a PEFT model, pass `get_base_model()`.
+
+    `bfloat16` lets the native kernels multiply in that type, where the processor can.
+    """
+    for name, build in _candidates(model, settings, bfloat16):
         try:
             engine = build()
+            tolerance = 2e-3 if model.dtype == torch.float32 and not engine.kernels.rounds else 0.3
             # A fault shows on any tokens, and bad luck in rounding does not.
             if not max(gaps := _gaps(engine, _STRIDES[0])) <= tolerance:
                 gaps = _gaps(engine, _STRIDES[1])
@@ -50,19 +53,20 @@ def choose_engine(model: Any, settings: EngineOptions) -> Engine:
     return BatchedEngine(model, settings, cached=False)
 
 
-def _candidates(model: Any, settings: EngineOptions) -> Iterator[tuple[str, Callable[[], Engine]]]:
+def _candidates(model: Any, settings: EngineOptions, bfloat16: bool) -> Iterator[tuple[str, Callable[[], Engine]]]:
     """The fastest first."""
     suited = model.device.type == "cpu" and model.dtype == torch.float32
     native = settings.native_kernels and suited and library.available()
+    kernels = NATIVE_BFLOAT16 if native and bfloat16 and library.multiplies_bfloat16() else NATIVE
     causal = not getattr(model.config, "use_bidirectional_attention", False)
     if settings.path == "auto" and model.config.model_type in ARCHITECTURES and causal:
         if native and not head_size(model.config) % SIZE_MULTIPLE:
             if FusedEngine.suits(model):
-                yield "tuned path with fused layers", lambda: FusedEngine(model, settings)
-            yield "tuned path on native kernels", lambda: TunedEngine(model, settings, NATIVE)
+                yield "tuned path with fused layers", lambda: FusedEngine(model, settings, kernels)
+            yield "tuned path on native kernels", lambda: TunedEngine(model, settings, kernels)
         yield "tuned path", lambda: TunedEngine(model, settings, TORCH)
     if native:
-        yield "cached path on native kernels", lambda: BatchedEngine(model, settings, True, NATIVE)
+        yield "cached path on native kernels", lambda: BatchedEngine(model, settings, True, kernels)
     yield "cached path", lambda: BatchedEngine(model, settings, True)
 
 

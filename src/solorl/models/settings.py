@@ -17,4 +17,4 @@ class ModelSettings(Settings):
     lora_alpha: float = Field(32.0, gt=0)
     """LoRA's output is scaled by `lora_alpha / lora_rank`."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
-    """Of the base weights. `auto` is bfloat16 for LoRA on a GPU, else their exact values. Adapters are float32."""
+    """`bfloat16` rounds the base weights, and products where that is faster. `auto` does so for LoRA on a GPU only."""

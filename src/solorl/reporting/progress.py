@@ -130,11 +130,8 @@ class Display(logging.Handler):
             backend = data["backend"]
             resumed = f", resuming after step {data['step']}" if data["step"] else ""
             where = f" on {backend['device']}" if backend.get("device") else ""
-            path = (
-                f"{backend.get('path')}, on native kernels"
-                if backend.get("kernels") == "native"
-                else backend.get("path")
-            )
+            kernels = backend.get("kernels", "")
+            path = f"{backend.get('path')}, on {kernels} kernels" if "native" in kernels else backend.get("path")
             self._say(f"{name}: {data['recipe']['model']['name']}{where}, path: {path}{resumed}")
         elif event.kind == "step":
             pace = self._paces[folder]

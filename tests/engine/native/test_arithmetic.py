@@ -1,12 +1,15 @@
 """Each C kernel against float64, on seeded shapes that do and do not fill its vectors."""
 
+from functools import partial
+from itertools import product
+
 import numpy as np
 import pytest
 import torch
 from torch.nn.functional import silu
 from transformers.models.phi3.modeling_phi3 import apply_rotary_pos_emb
 
-from solorl.engine.kernels.native import products, rowwise
+from solorl.engine.kernels.native import library, products, rowwise
 from solorl.engine.kernels.native.attention import TreeAttention
 from solorl.engine.kernels.native.weights import packed_weight
 from solorl.engine.tree import TokenTree
@@ -75,6 +78,23 @@ def test_a_product_is_exact_in_any_layout(seed, stored):
             exact, start = left.double() @ right.double(), torch.randn(rows, columns)
             assert_close(products.matmul(left, right), exact)
             assert_close(products.matmul(left, right, start.clone()), exact + start)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("stored", [torch.float32, torch.bfloat16])
+def test_a_rounded_product_is_the_exact_one_of_rounded_factors_whatever_the_other_rows(seed, stored, set_threads):
+    def rounded(factor):
+        return (factor.bfloat16() if library.multiplies_bfloat16() else factor).double()
+
+    pick = seeded(seed)
+    rows, depth, columns = pick(2, 11, 70, 500), pick(1, 33, 64, 600, 2080), pick(1, 32, 64, 150)
+    weight = torch.randn(depth, columns).to(stored).float()
+    layer = products.PackedLinear([weight.T], None, True, rounds=True)
+    ways = [layer, *(partial(products.matmul, right=r, rounds=True) for r in (weight, packed_weight(weight, False)))]
+    for left, multiply in product([torch.randn(rows, depth), torch.randn(depth, rows).T], ways):
+        assert_close(whole := multiply(left), rounded(left) @ rounded(weight))
+        set_threads(pick(1, 3))
+        assert torch.equal(multiply(left[-1:]), whole[-1:])
 
 
 def test_a_tensor_of_another_type_or_width_is_refused_and_not_read():

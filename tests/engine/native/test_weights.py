@@ -10,6 +10,7 @@ from solorl.backends.protocol import Decoding
 from solorl.backends.settings import Blueprint, OptimizerSettings
 from solorl.engine.base import Scored
 from solorl.engine.fused import FusedEngine
+from solorl.engine.kernels.native import library
 from solorl.engine.kernels.native.panels import Panels
 from solorl.engine.kernels.native.weights import PackedWeight, held_bytes, packed_weight
 from solorl.engine.kernels.sets import NATIVE
@@ -100,8 +101,22 @@ def test_other_checkpoints_are_rounded_only_when_asked(tmp_path, dtype):
     assert exact.logprobs([DATUM], 1.0)[0] == pytest.approx(float32_logprobs(tmp_path), abs=2e-5)
     assert rounded.logprobs([DATUM], 1.0)[0] == pytest.approx(float32_logprobs(tmp_path), abs=0.05)
     assert bytes_a_weight(exact) == 2 * bytes_a_weight(rounded)
-    assert rounded.describe().items() >= {"path": "tuned", "kernels": "native", "dtype": "bfloat16"}.items()
-    assert_matches_plain(rounded, requests())
+    kernels = "native bfloat16" if library.multiplies_bfloat16() else "native"
+    assert rounded.describe().items() >= {"path": "tuned", "kernels": kernels, "dtype": "bfloat16"}.items()
+
+
+def test_bfloat16_is_float32_arithmetic_on_a_processor_without_its_instructions(tmp_path, monkeypatch):
+    monkeypatch.setattr(library, "multiplies_bfloat16", lambda: False)
+    assert_matches_plain(opened(stored(tmp_path), "bfloat16"), requests())
+
+
+@pytest.mark.parametrize("architecture", ["llama", "gpt2"])
+def test_bfloat16_keeps_the_tape_and_the_direction_of_the_gradient(tmp_path, architecture):
+    exact, rounded = opened(stored(tmp_path, architecture)), opened(tmp_path, "bfloat16")
+    update = sampled_update(rounded, requests(), Decoding(20, 0.7, (2, 3), for_update=True))
+    assert rounded._kept
+    ours, plain = gradient_of(rounded, update), gradient_of(exact, update)
+    assert torch.dist(ours, plain) < 0.05 * plain.norm()
 
 
 def test_a_checkpoint_without_safetensors_is_packed_after_loading(tmp_path):

@@ -46,7 +46,8 @@ class LocalLearner:
             if packed:
                 pack_frozen(self.policy)
             self.adapted = hasattr(self.policy, "get_base_model")
-            self.engine = choose_engine(self.policy.get_base_model() if self.adapted else self.policy, settings)
+            model = self.policy.get_base_model() if self.adapted else self.policy
+            self.engine = choose_engine(model, settings, blueprint.model.dtype == "bfloat16")
         self.weights = {name: weight for name, weight in self.policy.named_parameters() if weight.requires_grad}
         self.optimizer = optimizers.build_optimizer(self.policy, blueprint.optimizer)
         self._initial: Engine | None = None

@@ -1,7 +1,8 @@
-"""The two sets of arithmetic that the tuned path can run on. Each part has the same contract in both."""
+"""The sets of arithmetic that the tuned path can run on. Each part has the same contract in all."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -23,6 +24,9 @@ class Kernels:
     attention: Callable[[TokenTree], attention.Attend]
     cache: Callable[[cache.CacheShape], cache.Cache]
     stand_ins: Callable[[Any], Iterable[tuple[Any, Callable]]]
+    native: bool = False
+    rounds: bool = False
+    """Whether matrix products round their factors to bfloat16. All else is in the model's own type."""
 
 
 TORCH = Kernels(
@@ -42,4 +46,13 @@ NATIVE = Kernels(
     attention=native_attention.TreeAttention,
     cache=native_cache.NodeCache,
     stand_ins=rowwise.stand_ins,
+    native=True,
+)
+NATIVE_BFLOAT16 = replace(
+    NATIVE,
+    name="native bfloat16",
+    pack_linear=partial(native_products.PackedLinear, rounds=True),
+    pack_head=partial(native_products.pack_head, rounds=True),
+    matmul=partial(native_products.matmul, rounds=True),
+    rounds=True,
 )

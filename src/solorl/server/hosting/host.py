@@ -62,6 +62,7 @@ class Host:
         self.base = load_base(model, device, packs(model, settings, device))
         self.vocabulary: int = self.base.get_output_embeddings().weight.shape[0]
         self.dtype = dtype_name(model, self.base)
+        self._rounds = model.dtype == "bfloat16"
         self._stages: dict[int, _Stage] = {}
         self._kept: dict[str, _Kept] = {}
         self.path = self._stage(model.lora_rank).engine.path
@@ -79,7 +80,7 @@ class Host:
                 del self._stages[next(iter(self._stages))]
                 self._kept.clear()
             policy, weights = self._adapted(rank, 0)
-            stage = _Stage(policy, choose_engine(policy.get_base_model(), self.settings), weights)
+            stage = _Stage(policy, choose_engine(policy.get_base_model(), self.settings, self._rounds), weights)
         self._stages[rank] = stage
         return stage
 

@@ -97,6 +97,11 @@ def lanes() -> int:
     return ctypes.c_int64.in_dll(library(), "lanes").value
 
 
+def multiplies_bfloat16() -> bool:
+    """Whether this processor has instructions for it, and the compiler knows them."""
+    return bool(ctypes.c_int64.in_dll(library(), "has_pairs").value)
+
+
 def address(tensor: Tensor) -> int:
     """Any other type would be read out of bounds. The caller keeps the tensor alive, and answers for its layout."""
     if tensor.dtype is not torch.float32:

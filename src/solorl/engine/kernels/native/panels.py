@@ -15,13 +15,17 @@ class Factor(ctypes.Structure):
 
     _fields_ = (
         ("data", ctypes.c_void_p),
-        *((name, ctypes.c_int64) for name in ("layout", "narrow", "depth", "columns", "step")),
+        *((name, ctypes.c_int64) for name in ("layout", "narrow", "depth", "columns", "rounds", "step")),
     )
+
+    def rounding(self, rounds: bool) -> "Factor":
+        """The same matrix. With `rounds`, a product with it rounds both factors to bfloat16, and sums in float32."""
+        return Factor(self.data, self.layout, self.narrow, self.depth, self.columns, rounds, self.step)
 
     @classmethod
     def in_rows(cls, matrix: Tensor) -> "Factor":
         assert matrix.stride(1) == 1
-        return cls(address(matrix), _IN_ROWS, False, *matrix.shape, 4 * matrix.stride(0))
+        return cls(address(matrix), _IN_ROWS, False, *matrix.shape, False, 4 * matrix.stride(0))
 
 
 class Panels:
@@ -33,9 +37,9 @@ class Panels:
         self._panel = 2 * lanes()
         self.data = weight.new_empty(-(-width // self._panel), depth, self._panel)
         step = depth * self._panel * weight.itemsize
-        self.transposed = Factor(self.data.data_ptr(), _IN_PANELS, self.narrow, depth, width, step)
+        self.transposed = Factor(self.data.data_ptr(), _IN_PANELS, self.narrow, depth, width, False, step)
         """What a layer's inputs are multiplied by."""
-        self.upright = Factor(self.data.data_ptr(), _TRANSPOSE_IN_PANELS, self.narrow, width, depth, step)
+        self.upright = Factor(self.data.data_ptr(), _TRANSPOSE_IN_PANELS, self.narrow, width, depth, False, step)
         """What its outputs' gradient is multiplied by."""
         source = weight.data_ptr() if self.narrow else address(weight)
         library().pack(torch.get_num_threads(), ctypes.byref(self.transposed), source, weight.stride(0))

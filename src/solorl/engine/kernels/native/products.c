@@ -4,12 +4,8 @@
 #include "products.h"
 
 #include "threads.h"
+#include "tiles.h"
 
-#if defined(__AVX512F__) || defined(__aarch64__)
-#define ROWS 12 /* 32 registers */
-#else
-#define ROWS 6
-#endif
 #define ROWS_IN_BLOCK 192
 #define FLOATS_IN_BLOCK (ROWS_IN_BLOCK * DEEPEST_COPY) /* of the left factor: they stay in the cache as panels pass */
 #define DEEPEST_COPY 512
@@ -17,89 +13,26 @@
 #define ROWS_WORTH_WIDENING 60
 #define WORTH_SHARING (1 << 18) /* multiplications */
 
-const i64 lanes = LANES;
-
-/* Memory to ask for while a tile is multiplied, `step` bytes at each depth. */
-typedef struct {
-    const char *from;
-    i64 step;
-} Ahead;
-
-typedef struct {
-    const float *left; /* [depth / LANES, rows, LANES] */
-    const char *panel;
-    i64 depth;
-    const float *start; /* what the sums start from, if not zero */
-    i64 start_step;
-    float *out;
-    i64 out_step;
-    Ahead ahead;
-} Tile;
-
-INLINE floats low_half(words bits) { return (floats)(bits << 16); }
-INLINE floats high_half(words bits) { return (floats)(bits & 0xffff0000); }
-INLINE i64 line_of(i64 narrow) { return PANEL * (narrow ? 2 : 4); }
-
-INLINE void multiply_shaped(const Tile *tile, const int rows, const int narrow) {
-    floats sums[ROWS][2];
-    UNROLLED(r, rows)
-        UNROLLED(v, 2)
-            sums[r][v] = tile->start ? load(tile->start + r * tile->start_step + v * LANES, LANES) : splat(0);
-    const float *left = tile->left;
-    const char *panel = tile->panel, *ahead = tile->ahead.from;
-    const i64 ahead_step = tile->ahead.step;
-    for (i64 rest = tile->depth; rest > 0; rest -= LANES, left += (rows - 1) * LANES)
-        for (const float *end = left + least(LANES, rest); left < end; left++, panel += line_of(narrow)) {
-            words bits = (words)load(panel, LANES);
-            floats first = narrow ? low_half(bits) : (floats)bits;
-            floats second = narrow ? high_half(bits) : load(panel + sizeof(floats), LANES);
-            __builtin_prefetch(ahead, 0, 2);
-            ahead += ahead_step;
-            UNROLLED(r, rows) sums[r][0] += left[r * LANES] * first, sums[r][1] += left[r * LANES] * second;
-        }
-    UNROLLED(r, rows)
-        UNROLLED(v, 2) store(tile->out + r * tile->out_step + v * LANES, sums[r][v], LANES);
-}
-
-/* The sums stay in registers only if the compiler knows the shape. */
-#define SHAPE(rows)                                 \
-    case rows:                                      \
-        if (narrow) multiply_shaped(tile, rows, 1); \
-        else multiply_shaped(tile, rows, 0);        \
-        break;
-
-static void multiply_whole(const Tile *tile, i64 rows, int narrow) {
-    switch (rows) {
-        SHAPE(1)
-        SHAPE(2) SHAPE(3) SHAPE(4) SHAPE(5) SHAPE(6)
-#if ROWS > 6
-            SHAPE(7) SHAPE(8) SHAPE(9) SHAPE(10) SHAPE(11) SHAPE(12)
-#endif
-    }
-}
-
-static void multiply_tile(const Tile *tile, i64 rows, i64 columns, int narrow) {
-    if (columns == PANEL) return multiply_whole(tile, rows, narrow);
-    float whole[ROWS][PANEL] = {0};
-    Tile padded = *tile;
-    padded.start = padded.out = whole[0], padded.start_step = padded.out_step = PANEL;
-    for (i64 r = 0; tile->start && r < rows; r++) memcpy(whole[r], tile->start + r * tile->start_step, 4 * columns);
-    multiply_whole(&padded, rows, narrow);
-    for (i64 r = 0; r < rows; r++) memcpy(tile->out + r * tile->out_step, whole[r], 4 * columns);
-}
+const i64 lanes = LANES, has_pairs = HAS_PAIRS;
 
 typedef struct {
     const float *data;
     i64 row_step, depth_step;
 } Left;
 
-static void copy_tile(float *tile, Left left, i64 rows, i64 depth) {
-    for (i64 k = 0; k < depth; k += LANES)
+INLINE floats depths_of(Left left, i64 row, i64 k, i64 count) {
+    const float *source = left.data + row * left.row_step + k * left.depth_step;
+    if (left.depth_step == 1 && count > 0) return load(source, count);
+    floats values = {0};
+    for (i64 i = 0; i < least(LANES, count); i++) values[i] = source[i * left.depth_step];
+    return values;
+}
+
+static void copy_tile(float *tile, Left left, i64 rows, i64 depth, int pairs) {
+    for (i64 k = 0; k < depth; k += LANES << pairs)
         for (i64 r = 0; r < rows; r++, tile += LANES) {
-            const float *source = left.data + r * left.row_step + k * left.depth_step;
-            if (left.depth_step == 1) store(tile, load(source, depth - k), LANES);
-            else
-                for (i64 i = 0; i < least(LANES, depth - k); i++) tile[i] = source[i * left.depth_step];
+            const floats first = depths_of(left, r, k, depth - k);
+            store(tile, pairs ? paired(first, depths_of(left, r, k + LANES, depth - k - LANES)) : first, LANES);
         }
 }
 
@@ -120,11 +53,12 @@ INLINE const char *place_in(const Factor *f, i64 p, i64 k) {
 static void copy_panel(floats (*copy)[2], const Factor *f, i64 p, i64 first, i64 depth) {
     const i64 columns = least(PANEL, f->columns - p * PANEL), line = line_of(f->narrow);
     const char *source = place_in(f, p, first);
-    if (f->layout == IN_PANELS)
+    if (f->layout == IN_PANELS && f->narrow)
         for (i64 k = 0; k < depth; k++, source += line) {
             words bits = (words)load(source, LANES);
             copy[k][0] = low_half(bits), copy[k][1] = high_half(bits);
         }
+    else if (f->layout == IN_PANELS) memcpy(copy, source, depth * line);
     else if (f->layout == IN_ROWS)
         for (i64 k = 0; k < depth; k++, source += f->step)
             UNROLLED(v, 2)
@@ -143,6 +77,26 @@ static void copy_panel(floats (*copy)[2], const Factor *f, i64 p, i64 first, i64
                 read_transposed(square, source + v * LANES * line + sizeof(floats), line, columns - v * LANES);
                 UNROLLED(i, LANES) copy[k + LANES + i][v] = (floats)square[i];
             }
+}
+
+/* The same in pairs, with zeros up to a depth that PANEL divides. */
+static void pair_panel(floats (*copy)[2], const Factor *f, i64 p, i64 first, i64 depth) {
+    if (f->layout == TRANSPOSE_IN_PANELS && f->narrow) { /* its words are pairs already */
+        const i64 columns = f->columns - p * PANEL, line = line_of(1);
+        const char *source = place_in(f, p, first);
+        for (i64 k = 0; k < depth; k += PANEL, source += f->step)
+            for (int v = 0; v < 2; v++) {
+                words square[LANES];
+                read_transposed(square, source + v * LANES * line, line, columns - v * LANES);
+                UNROLLED(i, LANES) copy[k / 2 + i][v] = (floats)square[i];
+            }
+        return;
+    }
+    copy_panel(copy, f, p, first, depth);
+    memset(copy + depth, 0, (-depth & (PANEL - 1)) * sizeof *copy);
+    for (i64 k = 0; k < depth; k += PANEL)
+        UNROLLED(i, LANES)
+            UNROLLED(v, 2) copy[k / 2 + i][v] = paired(copy[k + i][v], copy[k + LANES + i][v]);
 }
 
 /* The share of a part of a panel that one of `tiles` asks for. Together they ask for all of it, at an even pace. */
@@ -167,8 +121,11 @@ static void multiply_block(Block b, const Factor *f) {
     _Alignas(LINE) float left[FLOATS_IN_BLOCK];
     _Alignas(LINE) floats copy[DEEPEST_COPY][2];
     const i64 tiles = parts_of(b.rows, ROWS);
-    const int copied = f->layout != IN_PANELS || (f->narrow && b.rows >= ROWS_WORTH_WIDENING);
-    i64 deepest = copied ? DEEPEST_COPY : FLOATS_IN_BLOCK / b.rows / PANEL * PANEL;
+    const int pairs = HAS_PAIRS && f->rounds;
+    const int copied =
+        f->layout != IN_PANELS || (pairs ? !f->narrow || f->depth % PANEL : f->narrow && b.rows >= ROWS_WORTH_WIDENING);
+    const int kind = pairs ? (copied ? PAIRS : NARROW_AS_PAIRS) : f->narrow && !copied ? NARROW : WIDE;
+    i64 deepest = copied ? DEEPEST_COPY : (FLOATS_IN_BLOCK << pairs) / b.rows / PANEL * PANEL;
     if (f->layout == TRANSPOSE_IN_PANELS) deepest = least(deepest, PANEL * (tiles < 4 ? 4 : tiles));
     const i64 part = PANEL * parts_of(parts_of(f->depth, PANEL), parts_of(f->depth, deepest));
     i64 starts[ROWS_IN_BLOCK / ROWS + 1];
@@ -178,16 +135,16 @@ static void multiply_block(Block b, const Factor *f) {
         for (i64 t = 0; t < tiles; t++) {
             Left source = b.left;
             source.data += starts[t] * source.row_step + k * source.depth_step;
-            copy_tile(left + starts[t] * part, source, starts[t + 1] - starts[t], depth);
+            copy_tile(left + (starts[t] * part >> pairs), source, starts[t + 1] - starts[t], depth, pairs);
         }
         for (i64 p = b.first_panel; p < b.end_panel; p++) {
             const int last = p + 1 == b.end_panel;
-            if (copied) copy_panel(copy, f, p, k, depth);
+            if (copied) (pairs ? pair_panel : copy_panel)(copy, f, p, k, depth);
             for (i64 t = 0; t < tiles; t++) {
                 Tile tile = {
-                    .left = left + starts[t] * part,
+                    .left = left + (starts[t] * part >> pairs),
                     .panel = copied ? (const char *)copy : place_in(f, p, k),
-                    .depth = depth,
+                    .words = pairs ? parts_of(depth, PANEL) * LANES : depth,
                     .start = b.start ? b.start + starts[t] * b.start_step + p * PANEL : 0,
                     .start_step = b.start_step,
                     .out = b.out + starts[t] * b.out_step + p * PANEL,
@@ -199,8 +156,7 @@ static void multiply_block(Block b, const Factor *f) {
                 for (i64 r = starts[t + 1]; t + 1 < tiles && r < starts[t + 2]; r++)
                     for (int column = 0; column < PANEL; column += LINE / 4)
                         __builtin_prefetch(b.out + r * b.out_step + p * PANEL + column, 1, 2);
-                multiply_tile(&tile, starts[t + 1] - starts[t], least(PANEL, f->columns - p * PANEL),
-                              f->narrow && !copied);
+                multiply_tile(&tile, starts[t + 1] - starts[t], least(PANEL, f->columns - p * PANEL), kind);
             }
         }
     }

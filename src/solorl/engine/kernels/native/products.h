@@ -10,7 +10,8 @@ enum { IN_PANELS, TRANSPOSE_IN_PANELS, IN_ROWS };
 typedef struct {
     const char *data;
     i64 layout, narrow, depth, columns;
-    i64 step; /* bytes from one panel to the next, or from one row */
+    i64 rounds; /* both factors to bfloat16, if this processor has instructions for their products */
+    i64 step;   /* bytes from one panel to the next, or from one row */
 } Factor;
 
 /* One of several linear layers that read the same input. With LoRA, `up` multiplies `lowered` from the column `low`. */

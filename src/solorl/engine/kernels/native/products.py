@@ -30,7 +30,10 @@ class _Linear(ctypes.Structure):
 class PackedLinear:
     """The twin of `products.PackedLinear`. It copies only the weights that the model does not hold packed."""
 
-    def __init__(self, weights: Sequence[Tensor], biases: Sequence[Tensor] | None, frozen: bool) -> None:
+    def __init__(
+        self, weights: Sequence[Tensor], biases: Sequence[Tensor] | None, frozen: bool, rounds: bool = False
+    ) -> None:
+        self._rounds = rounds
         self._weights = [
             weight.panels if isinstance(weight, PackedWeight) else Panels(narrowed(weight) if frozen else weight)
             for weight in weights
@@ -40,7 +43,7 @@ class PackedLinear:
         self.depth = weights[0].shape[1]
         self._members = (_Member * len(weights))()
         for member, weight, column in zip(self._members, self._weights, columns, strict=True):
-            member.weight, member.column = weight.transposed, column
+            member.weight, member.column = weight.transposed.rounding(rounds), column
         for member, bias in zip(self._members, self._biases, strict=False):
             member.bias = address(bias)
         self._linear = _Linear(self.width, len(weights), ctypes.addressof(self._members))
@@ -52,10 +55,12 @@ class PackedLinear:
         return self._linear.down.columns
 
     def adapt(self, downs: Sequence[Tensor], ups: Sequence[Tensor]) -> None:
-        self._down, self._ups = Panels(torch.cat(list(downs))) if downs else None, [Panels(up) for up in ups]
-        self._linear.down = self._down.transposed if self._down else Factor()
+        kind = torch.bfloat16 if self._rounds else torch.float32
+        self._down = Panels(torch.cat(list(downs)).to(kind)) if downs else None
+        self._ups = [Panels(up.to(kind)) for up in ups]
+        self._linear.down = self._down.transposed.rounding(self._rounds) if self._down else Factor()
         for member, up, low in zip(self._members, self._ups, accumulate(map(len, downs), initial=0), strict=False):
-            member.up, member.low = up.transposed, low
+            member.up, member.low = up.transposed.rounding(self._rounds), low
 
     def __call__(self, inputs: Tensor, out: Tensor | None = None) -> Tensor:
         if inputs.shape[-1] != self.depth:
@@ -68,17 +73,17 @@ class PackedLinear:
         return out
 
 
-def pack_head(weight: Tensor, bias: Tensor | None) -> products.HeadProduct:
+def pack_head(weight: Tensor, bias: Tensor | None, rounds: bool = False) -> products.HeadProduct:
     """A head is large, so one that the model does not hold packed is read as it lies."""
     if not isinstance(weight, PackedWeight):
         return products.pack_head(weight, bias)
-    return PackedLinear([weight], None if bias is None else [bias], True)
+    return PackedLinear([weight], None if bias is None else [bias], True, rounds)
 
 
-def matmul(left: Tensor, right: Tensor, onto: Tensor | None = None) -> Tensor:
+def matmul(left: Tensor, right: Tensor, onto: Tensor | None = None, rounds: bool = False) -> Tensor:
     """The twin of `products.matmul`."""
     if isinstance(right, PackedWeight):
-        return multiply(left, right.panels.upright, onto)
+        return multiply(left, right.panels.upright.rounding(rounds), onto)
     if right.stride(1) != 1 or not len(right):
         return products.matmul(left, right, onto)
-    return multiply(left, Factor.in_rows(right), onto)
+    return multiply(left, Factor.in_rows(right).rounding(rounds), onto)

@@ -1,4 +1,4 @@
-/* Vectors as wide as this processor's, in the notation that GCC and Clang share. All arithmetic is float32. */
+/* Vectors as wide as this processor's, in the notation that GCC and Clang share. */
 
 #pragma once
 #include <stdint.h>
