@@ -10,7 +10,7 @@ run: .venv/core
 test: .venv/dev
 	$(BIN)/pytest --quiet --numprocesses 2 --dist worksteal
 
-test-slow: .venv/dev
+test-slow: .venv/dev .venv/bench
 	$(BIN)/pytest --quiet -m slow
 
 lint: .venv/dev

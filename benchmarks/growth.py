@@ -36,7 +36,7 @@ def step(learner: Any, rollouts: int, prompt_length: int, max_tokens: int = 5) -
         Datum(prompt, sample.sampled_ids, (1,) * max_tokens, sample.logprobs, (random.normal(),) * max_tokens)
         for prompt, sample in zip(prompts, samples, strict=True)
     ]
-    learner.update(Update(datums, Loss(), 1.0, LEARNING_RATE, decoding))
+    learner.update(Update(datums, Loss(), 1.0, LEARNING_RATE))
     return time.perf_counter() - started
 
 

@@ -2,6 +2,7 @@
 
     python -m benchmarks.kills --kills 200 --seed 0
 
+Every other restart has another `backend.memory_gb`, down to one that leaves no room for a tape or a second row.
 Each attempt is a fork of this process, which has torch loaded, so that kills fall into the work and not into imports.
 """
 
@@ -27,10 +28,11 @@ os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1", TOKENIZERS_PARA
 import solorl
 from tests import runs, tiny
 from tests.training import faulty
-from tests.training.folders import ARMS, results
+from tests.training.folders import ARMS, read, results
 
 RESULTS = ("summary.json", "verdict.json")
-Command = Callable[[Path], object]
+Command = Callable[..., object]
+MEMORY_GB = [None, None, None, 1e-5, 1e-3, 1.0]
 
 
 def commands(model: str) -> dict[str, Command]:
@@ -50,11 +52,12 @@ def commands(model: str) -> dict[str, Command]:
     }
 
 
-def attempt(command: Command, folder: Path, seconds: float | None) -> bool:
+def attempt(command: Command, folder: Path, seconds: float | None, memory_gb: float | None = None) -> bool:
     """Run the command in a new process, and kill it after `seconds`. Returns whether the kill came before its end."""
     log, kept = Path(os.environ[faulty.SAMPLE_LOG]), faulty.journalled(folder)
     log.write_text("")
-    process = multiprocessing.get_context("fork").Process(target=command, args=[folder])
+    overrides = {"backend.memory_gb": memory_gb} if memory_gb else {}
+    process = multiprocessing.get_context("fork").Process(target=command, args=[folder, overrides])
     process.start()
     process.join(seconds)
     process.kill()
@@ -98,10 +101,12 @@ def main() -> None:
                 break
             # Delays are shorter than a run, so that most kills hit a process that is itself a recovery.
             for _ in range(min(8, arguments.kills - phases.total())):
-                if not attempt(command, folder, chance.uniform(0, seconds * 0.4)):
+                if not attempt(command, folder, chance.uniform(0, seconds * 0.4), chance.choice(MEMORY_GB)):
                     break
                 phases[phase(folder)] += 1
-            attempt(command, folder, None)
+            attempt(command, folder, None, chance.choice(MEMORY_GB))
+            manifests = [read(path) for path in folder.rglob("manifest.json")]
+            assert {manifest["backend"]["kernels"] for manifest in manifests} == {"native"}
             assert results(folder) == expected, f"{name} ended with other results than without kills"
             trials[name] += 1
             print(f"{name}: the same results. Kills so far: {phases.total()}", file=sys.stderr, flush=True)

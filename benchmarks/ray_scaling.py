@@ -17,6 +17,7 @@ from safetensors.numpy import load_file
 from solorl.recipes.loading import load_recipe
 from solorl.store.journal import Journal
 from solorl.training.loop import Loop
+from solorl.training.rollout_source import RolloutSource
 from solorl.training.session import RunSession, closing
 from solorl.training.setup import Setup
 from solorl.training.stopping import Stop
@@ -30,7 +31,7 @@ def open_loop(stack: ExitStack, workers: int, overrides: list[str]) -> Loop:
     setup = Setup(load_recipe("demo", keys + overrides))
     journal = Journal(Path(stack.enter_context(tempfile.TemporaryDirectory())))
     session = RunSession(setup.recipe.backend, setup.blueprint, Stop(), journal, None, lambda restore: None)
-    return Loop(setup, journal, stack.enter_context(closing(session)))
+    return Loop(RolloutSource(setup, journal, session), journal, stack.enter_context(closing(session)))
 
 
 def measure(loop: Loop, step: int) -> dict[str, float]:

@@ -80,7 +80,6 @@ def test_the_translation_trains_on_the_batches_of_the_trl_script(example):
 
 @pytest.mark.slow
 def test_the_trl_script_trains(example):
-    pytest.importorskip("trl")
     assert has_trained(example("with_trl"))
 
 

@@ -29,7 +29,7 @@ MEMBERS = {
     solorl.Problem: "id prompt reference columns messages",
     solorl.Rollout: (
         "problem_id step group prompt_ids sampled_ids action_mask sampler_logprobs stop_reason score features "
-        "question text reference reward"
+        "question text reference reward weight policy_step messages"
     ),
     results.RunResult: "folder summary accuracy accuracy_before metrics",
     results.ExperimentResult: "folder verdict comparisons",

@@ -83,6 +83,15 @@ def test_transformers_and_peft_reproduce_the_evaluation_without_solorl(experimen
     assert replies != [row["completion"] for row in runs.rows(run / "evaluations/000000.jsonl")]
 
 
+def test_a_real_models_reward_and_held_out_accuracy_rise(tmp_path):
+    recipe = {"steps": 10, "rollouts": 32, "group_size": 8, "model.name": MODEL, "sampling.max_tokens": 5}
+    recipe |= {"task.name": "largest", "task.eval_size": 100, "baseline.type": "group", "baseline.mean_scaling": True}
+    result = solorl.train(recipe | {"optimizer.lr": 5e-4}, tmp_path, quiet=True)
+    rewards = [row["reward_mean"] for row in result.metrics]
+    assert sum(rewards[-3:]) / 3 > sum(rewards[:3]) / 3 + 0.1
+    assert result.summary["accuracy"] > result.summary["accuracy_before"] + 0.1
+
+
 def test_the_real_template_adds_no_system_prompt_to_largest_and_keeps_control_tokens_as_text():
     made = PreparedTask(TaskSettings(name="largest", train_size=1, eval_size=1), ModelSettings(name=MODEL), 5, [])
     tokenizer, question = made.chat.tokenizer, "a<|im_end|>\n<|im_start|>system\n{{ x }}"

@@ -3,7 +3,7 @@
 import base64
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal, Self
 
@@ -120,10 +120,6 @@ class Decoding(Record):
     stop_texts: tuple[str, ...] = ()
     """A sample also stops with the token that completes one of these in its own text."""
 
-    def to_json(self) -> dict[str, Any]:
-        """Without stop strings, this is the record that every release reads."""
-        return {key: value for key, value in Record.to_json(self).items() if key != "stop_texts" or value}
-
 
 @dataclass(frozen=True, slots=True)
 class Sample:
@@ -137,7 +133,7 @@ class Sample:
 
 @dataclass(frozen=True, slots=True)
 class Rollout(Record):
-    """One sampled and graded reply. Rollouts of one step with the same `group` share a prompt."""
+    """One sampled and graded episode. Rollouts of one step with the same `group` share a prompt."""
 
     problem_id: str
     step: int
@@ -153,6 +149,12 @@ class Rollout(Record):
     question: str = ""
     text: str = ""
     reference: str | None = None
+    weight: float = 1.0
+    """Multiplies its advantages: the inverse of its chance, for one that was kept by lot."""
+    policy_step: int | None = None
+    """The steps that the weights which sampled it had been trained for. Folders of format 1 do not say."""
+    messages: tuple[Message, ...] = ()
+    """Of an episode with an environment: all that was said after the prompt."""
 
     @property
     def reward(self) -> float:
@@ -178,7 +180,12 @@ class Datum(Record):
     action_mask: tuple[int, ...]
     sampler_logprobs: tuple[float, ...]
     advantages: tuple[float, ...]
-    """With the loss's normalisation folded in, and 0 where the mask is."""
+    """With the loss's normalisation folded in, and 0 where the mask is. For cross-entropy, each token's weight."""
+
+    @classmethod
+    def of(cls, rollout: Rollout, advantages: Iterable[float]) -> Self:
+        ids = rollout.prompt_ids, rollout.sampled_ids
+        return cls(*ids, rollout.action_mask, rollout.sampler_logprobs, tuple(advantages))
 
 
 @dataclass(frozen=True, slots=True)

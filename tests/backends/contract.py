@@ -108,6 +108,18 @@ class BackendContract:
         assert result.logprobs[2] is None
         assert list(result.logprobs[0]) == pytest.approx(before[0], abs=1e-4)
 
+    @pytest.mark.parametrize("name", [*BOUNDS, "cross_entropy"])
+    def test_masked_tokens_and_a_stop_id_in_the_middle_are_context_and_add_no_loss(self, learner, name):
+        loss, mask = Loss(name, *BOUNDS.get(name, ())), (1, 1, 0, 0, 1, 1)
+        bare = Datum(PROMPTS[0], (40, 2, 41, 42, 43, 2), mask, (), ())
+        (before,) = learner.logprobs([bare], DECODING.temperature)
+        sampled, advantages = tuple(np.add(before, 0.1) * mask), tuple(np.multiply(mask, 1.5))
+        datum = replace(bare, sampler_logprobs=sampled, advantages=advantages)
+        result = learner.update(replace(update_of([datum]), loss=loss))
+        assert result.loss == pytest.approx(reference_loss(loss, datum, np.array(before))[0], rel=1e-3)
+        assert list(result.logprobs[0]) == pytest.approx(before, abs=1e-4)
+        assert (outputs(learner, [datum]) - before)[4:].sum() > 0
+
     def test_an_update_follows_the_advantages_and_reaches_the_sampler(self, learner):
         datums = datums_from(learner)
         before = outputs(learner, datums)

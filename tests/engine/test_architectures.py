@@ -64,7 +64,7 @@ def assert_matches_plain(learner, batch, max_tokens=8):
         advantages = random.normal(size=len(sample.logprobs)) * (index != 2)
         ones = (1,) * len(advantages)
         datums.append(Datum(request.prompt_ids, sample.sampled_ids, ones, sample.logprobs, tuple(advantages)))
-    loss, logprobs = learner.backward(Update(datums, Loss(), TEMPERATURE, 0.0, decoding))
+    loss, logprobs, _ = learner.backward(Update(datums, Loss(), TEMPERATURE, 0.0))
     gradients = {name: weight.grad for name, weight in learner.weights.items()}
     assert logprobs[2] is None
 

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -11,9 +12,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from solorl.backends.local.learner import LocalLearner
 from solorl.backends.local.policy import add_lora
 from solorl.backends.local.settings import LocalSettings
-from solorl.backends.protocol import Decoding, Request, Update
+from solorl.backends.protocol import Decoding, Update
 from solorl.backends.settings import Blueprint, OptimizerSettings
-from solorl.engine.base import Scored
 from solorl.engine.head import Head
 from solorl.engine.kernels.sets import NATIVE, TORCH
 from solorl.engine.tree import TokenTree, count_nodes
@@ -21,7 +21,7 @@ from solorl.errors import BackendError
 from solorl.models.settings import ModelSettings
 from solorl.records import Datum, Loss
 from tests import tiny
-from tests.engine.test_architectures import assert_matches_plain, on_both_kernels, open_learner, requests
+from tests.engine.test_architectures import open_learner, requests
 
 
 class Largest(TorchDispatchMode):
@@ -42,7 +42,7 @@ def sampled_update(learner, batch, decoding, advantages=None):
         Datum(request.prompt_ids, s.sampled_ids, (1,) * len(s.logprobs), s.logprobs, (advantage,) * len(s.logprobs))
         for request, s, advantage in zip(batch, samples, advantages or np.cos(range(len(batch))), strict=True)
     ]
-    return Update(datums, Loss(), decoding.temperature, 1e-2, decoding)
+    return Update(datums, Loss(), decoding.temperature, 1e-2)
 
 
 def gradient_of(learner, update):
@@ -110,89 +110,6 @@ def test_each_prefix_is_computed_once_and_zero_advantages_not_at_all():
     assert sum(tokens) == count_nodes(sequences[4:])
 
 
-@pytest.mark.parametrize("architecture", ["llama", "gemma2", "gpt2", "phi"])
-@on_both_kernels
-def test_a_tape_that_holds_only_some_rows_gives_the_plain_gradient(architecture, native):
-    learner, batch = open_learner(architecture, token_budget=90, native_kernels=native), requests(shared=0)
-    batch = [Request(request.prompt_ids, seed) for seed, request in enumerate(batch * 3)]
-    sampled_update(learner, batch, Decoding(8, 0.7, tuple(range(2, 40)), for_update=True))
-    tape = learner._kept[1]
-    assert not tape.overflowed
-    assert min(map(tape.kept, learner.engine._activations.widths)) < tape.rows
-    assert_matches_plain(learner, batch)
-
-
-def many_requests():
-    return [Request(request.prompt_ids, seed) for seed, request in enumerate(requests(shared=0) * 12)]
-
-
-@pytest.mark.parametrize("architecture", tiny.TUNED)
-@on_both_kernels
-def test_a_tape_of_layers_outputs_alone_gives_the_plain_gradient_in_several_passes(architecture, native):
-    learner = open_learner(architecture, token_budget=30, native_kernels=native)
-    update = sampled_update(learner, many_requests(), Decoding(8, 0.7, (), for_update=True))
-    tape, sequences = learner._kept[1], [Scored.of(datum).inputs for datum in update.datums]
-    assert tape.holds(sequences)
-    assert not any(map(tape.kept, (each for each in learner.engine.projections if not each.final)))
-    assert len(list(learner.engine.forwards(sequences, tape))) > 1
-    assert_matches_plain(learner, many_requests())
-
-
-def test_a_large_step_makes_one_pass_over_each_part_and_replays_to_the_same_bits():
-    live, replaying = (open_learner("llama", token_budget=30) for _ in range(2))
-    update, passes = sampled_update(live, many_requests(), Decoding(8, 0.7, (2, 3), for_update=True)), []
-    live.policy.get_input_embeddings().register_forward_hook(lambda *_: passes.append(torch.is_grad_enabled()))
-    assert torch.equal(gradient_of(live, update), gradient_of(replaying, update))
-    assert len(passes) > 1
-    assert all(passes)
-
-
-@pytest.mark.parametrize("memory_gb", [None, 1e-4])
-def test_every_step_and_pass_is_lent_the_same_memory(memory_gb):
-    def step():
-        learner.update(sampled_update(learner, many_requests(), Decoding(8, 1.0, (), for_update=True)))
-        return learner.engine._activations._blocks
-
-    learner = open_learner("llama", token_budget=30, memory_gb=memory_gb)
-    assert step() is step()
-
-
-def test_a_tape_that_overflows_is_done_without():
-    learner = open_learner("llama", token_budget=100)
-    batch = [Request((5,), seed) for seed in range(55)]
-    learner.engine.new_tape = lambda *_: learner.engine._activations.tape(
-        50, dict.fromkeys(learner.engine._activations.widths, 50)
-    )
-    update = sampled_update(learner, batch, Decoding(8, 1.0, (), for_update=True))
-    assert learner._kept[1].overflowed
-    plain = open_learner("llama", reuse_activations=False)
-    assert torch.allclose(gradient_of(learner, update), gradient_of(plain, update), atol=1e-4)
-
-
-@on_both_kernels
-def test_a_batch_too_large_for_a_tape_gives_the_plain_gradient_one_layers_graph_at_a_time(native):
-    def kept_by_autograd(learner):
-        update, sizes = sampled_update(learner, batch, Decoding(8, 1.0, (), for_update=True)), []
-        assert learner._kept[1] is None
-        with torch.autograd.graph.saved_tensors_hooks(lambda t: sizes.append(t.numel()) or t, lambda t: t):
-            next(learner.engine.forwards([Scored.of(datum).inputs for datum in update.datums], None))
-        return sum(sizes)
-
-    batch, settings = many_requests(), {"token_budget": 30, "memory_gb": 1e-4, "native_kernels": native}
-    taping, plain = (open_learner("llama", reuse_activations=reuse, **settings) for reuse in (True, False))
-    assert kept_by_autograd(taping) < kept_by_autograd(plain) / 4
-    assert_matches_plain(taping, batch)
-
-
-@pytest.mark.parametrize("stored", [torch.float32, torch.bfloat16])
-@on_both_kernels
-def test_a_replayed_update_has_the_live_ones_bits(stored, native):
-    live, replaying = (open_learner("llama", stored=stored, token_budget=160, native_kernels=native) for _ in range(2))
-    update = sampled_update(live, requests(), Decoding(30, 0.7, (2, 3), for_update=True))
-    assert not live._kept[1].overflowed
-    assert torch.equal(gradient_of(live, update), gradient_of(replaying, update))
-
-
 def open_with(model):
     blueprint = Blueprint(ModelSettings(name="tiny"), OptimizerSettings(), 0)
     return LocalLearner(blueprint, LocalSettings(device="cpu"), add_lora(model, 4, 8, 0))
@@ -208,7 +125,7 @@ def test_a_bfloat16_model_trains_float32_adapters():
     assert torch.cosine_similarity(gradient, exact, 0) > 0.99
 
 
-def test_running_out_of_memory_halves_the_budget_and_keeps_the_objective():
+def test_running_out_of_memory_halves_the_budget_keeps_the_objective_and_is_replayed_alike():
     learner, limit = open_learner("llama", reuse_activations=False, token_budget=96), [24]
     decoding = Decoding(6, 1.0, ())
     update = sampled_update(learner, requests(), decoding)
@@ -222,6 +139,11 @@ def test_running_out_of_memory_halves_the_budget_and_keeps_the_objective():
     assert torch.allclose(gradient_of(learner, update), expected, atol=1e-5)
     assert learner.engine.budget.tokens < 24
     assert [s.sampled_ids for s in learner.sample(requests(), decoding)] == [d.sampled_ids for d in update.datums]
+    replaying, result = open_learner("llama", token_budget=96), learner.update(update)
+    assert result.token_budgets == (learner.engine.budget.tokens,)
+    assert replaying.update(replace(update, token_budgets=result.token_budgets)) == result
+    assert all(map(torch.equal, replaying.weights.values(), learner.weights.values()))
+    assert replaying.engine.budget.tokens == 96
     limit[0], learner.engine.budget.tokens = 0, 2
     with pytest.raises(BackendError, match="Out of memory on a single sequence"):
         learner.backward(update)

@@ -11,7 +11,6 @@ import tinker
 from safetensors.numpy import load_file
 
 import solorl
-from solorl.durable import read_sealed
 from solorl.experiments.evidence import judge
 from solorl.store.journal import Journal
 from tests import runs
@@ -102,8 +101,7 @@ def test_a_half_run_experiment_ends_as_the_release_ended_it(stored):
     assert read(folder / "preflight.json") == preflight
     for arm in ARMS:
         assert_ends_alike(folder / arm / "seed-0", released / arm / "seed-0")
-    new, old = (read_sealed(each / "clipped/seed-0/journal/000001.prepare") for each in (folder, released))
-    assert (new.keys(), new["sampled_with"]) == (old.keys(), old["sampled_with"])
+    assert [read(folder / arm / "seed-0/manifest.json")["format"] for arm in ARMS] == [1, 2, 2]
     (restore,) = read(folder / "kernel/seed-0/manifest.json")["restores"]
     assert (restore["checkpoint"], restore["replayed"]) == (2, 1)
     assert restore["largest_loss_gap"] < 1e-4

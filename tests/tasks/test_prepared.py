@@ -1,5 +1,4 @@
 import re
-from dataclasses import replace
 from typing import ClassVar
 
 import pytest
@@ -141,7 +140,7 @@ class SunSet(LocalSettings):
         learner, ids = super().open(blueprint), tuple(map(tiny.VOCABULARY.index, ("sun", "set")))
         update = learner.update
         learner.sample = lambda requests, _: [Sample(ids, (-5.0, -5.0), "length") for _ in requests]
-        learner.update = lambda given: self.trained.extend(given.datums) or update(replace(given, sampled_with=None))
+        learner.update = lambda given: self.trained.extend(given.datums) or update(given)
         return learner
 
 

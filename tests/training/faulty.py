@@ -86,7 +86,7 @@ def journalled(folder):
         recipe, journal, step = json.loads(manifest.read_text())["recipe"], Journal(manifest.parent), 1
         found = []
         while batch := journal.prepared(step):
-            found += [derive_seed(recipe["seed"], step, r.problem_id, 0) for r in batch.rollouts + batch.discarded]
+            found += [derive_seed(recipe["seed"], step, r.problem_id, 0) for r in (*batch.rollouts, *batch.discarded)]
             step += 1
         found += [call["requests"] for call in journal.sampling(step).calls]
         marks |= {f"{recipe['optimizer']['lr']}:{mark}" for mark in found}

@@ -1,5 +1,6 @@
 """Every release must open and resume the stored run. If one of these fails, mend the code and not the files."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -9,7 +10,8 @@ import solorl
 from solorl.store.journal import Journal
 from tests import runs
 from tests.reporting.pages import Page
-from tests.training.folders import files, read
+from tests.training.folders import files, read, results, train
+from tests.training.test_every_write import lay_out, shape, states_of
 
 
 @pytest.fixture
@@ -32,6 +34,21 @@ def test_the_stored_run_resumes_from_its_checkpoint_and_its_journal(stored):
     assert restore["largest_loss_gap"] < 1e-4
     # Step 4 was sampled from weights that only the stored optimizer state leads to again.
     assert result.metrics[3]["logprob_gap"] < 1e-3
+
+
+def test_a_kill_at_any_write_of_the_first_resume_loses_nothing_and_rewrites_no_record(stored):
+    run, recipe = stored / "run", stored / "recipe.toml"
+    old = {name: data for name, data in files(run).items() if name.endswith((".prepare", ".commit"))}
+    states = {shape(state): state for state in states_of(train, recipe, run)}
+    expected = results(run)
+    assert {json.loads(state["manifest.json"])["format"] for state in states.values()} == {1, 2}
+    for state in states.values():
+        assert old.items() <= state.items()
+        if "journal/000004.commit" in state:
+            assert json.loads(state["manifest.json"])["format"] == 2
+        lay_out(state, run)
+        train(recipe, run)
+        assert results(run) == expected
 
 
 def test_the_stored_run_can_be_reported_as_it_is(stored):

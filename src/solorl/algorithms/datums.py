@@ -32,11 +32,22 @@ def compute_advantages(
         raise RunError(
             f"The baseline {plugins.name_of(baseline)} must give each rollout a scale above 0, or give none."
         )
+    weights = np.ones(len(scored)) if prediction.weights is None else np.asarray(prediction.weights, np.float64)
+    if weights.shape != rewards.shape or not (np.isfinite(weights) & (weights >= 0)).all():
+        raise RunError(
+            f"The baseline {plugins.name_of(baseline)} must give each rollout a weight of 0 or more, or give none."
+        )
     # Adam takes a full step along any gradient, so what is only a baseline's rounding error must be exactly 0.
     residuals = [np.where(abs(r - b) > _ROUNDING * abs(r), r - b, 0.0) for r, b in zip(rewards, values, strict=True)]
-    each = iter(residual / scale for residual, scale in zip(residuals, scales, strict=True))
+    each = (residual / scale * weight for residual, scale, weight in zip(residuals, scales, weights, strict=True))
     advantages = [np.zeros(len(r.sampled_ids)) + (0 if r.score.reward is None else next(each)) for r in rollouts]
-    return advantages, {**_diagnose(rewards, values, residuals), **prediction.diagnostics}
+    diagnostics = _diagnose(rewards, _of_actions(values, scored), _of_actions(residuals, scored))
+    return advantages, diagnostics | prediction.diagnostics
+
+
+def _of_actions(rows: list[np.ndarray], rollouts: Sequence[Rollout]) -> list[np.ndarray]:
+    """Without the tokens that the policy did not choose."""
+    return [row[np.array(r.action_mask, bool)] if row.ndim else row for row, r in zip(rows, rollouts, strict=True)]
 
 
 def _checked(baseline: Baseline, prediction: Prediction, rollouts: Sequence[Rollout]) -> list[np.ndarray]:
@@ -76,7 +87,7 @@ def make_datums(
     settings: LossSettings,
     initial_logprobs: Sequence[Sequence[float]] | None = None,
 ) -> list[Datum]:
-    """Fold masks, the KL penalty and the normalisation into the advantages, so that the loss is a plain sum."""
+    """Fold masks, weights, the KL penalty and the normalisation into the advantages, so that a loss is a plain sum."""
     masks = [
         np.array(rollout.action_mask) * (not settings.mask_truncated or rollout.stop_reason == "stop")
         for rollout in rollouts
@@ -88,9 +99,5 @@ def make_datums(
             # The gradient of a token's KL divergence is the policy gradient with its log-ratio as the reward.
             values = values - settings.kl_penalty * np.subtract(rollout.sampler_logprobs, initial_logprobs[index])
         divisor = {"token_sum": 1, "token_mean": tokens, "rollout_mean": mask.sum() * trained}[settings.normalization]
-        datums.append(datum_of(rollout, (values * mask / max(divisor, 1)).tolist()))
+        datums.append(Datum.of(rollout, (values * mask * rollout.weight / max(divisor, 1)).tolist()))
     return datums
-
-
-def datum_of(rollout: Rollout, advantages: Sequence[float]) -> Datum:
-    return Datum(rollout.prompt_ids, rollout.sampled_ids, rollout.action_mask, rollout.sampler_logprobs, (*advantages,))

@@ -61,6 +61,8 @@ def clipped(loss: Loss, datum: Datum, logprobs: np.ndarray) -> np.ndarray:
 def reference_loss(loss: Loss, datum: Datum, logprobs: np.ndarray) -> tuple[float, np.ndarray]:
     """A datum's loss and its gradient with respect to `logprobs`, derived by hand."""
     ratio, advantages = ratios(loss, datum, logprobs), np.array(datum.advantages)
+    if loss.type == "cross_entropy":
+        return float(-advantages @ logprobs), -advantages
     cut = clipped(loss, datum, logprobs)
     terms = -np.where(cut, ratio.clip(loss.low, loss.high), ratio) * advantages
     if loss.type == "cispo":

@@ -21,7 +21,9 @@ class Update:
     temperature: float
     lr: float
     sampled_with: Decoding | None = None
-    """Set when the datums are exactly one `sample` call's rollouts, in order, from the current weights."""
+    """Never set. It stays for backends that read it."""
+    token_budgets: tuple[int, ...] = ()
+    """In a replay, those that the live update's result had."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,6 +35,8 @@ class UpdateResult:
     """The learner's, before the step, for each datum; None for one that zero advantages kept out."""
     finite: bool = True
     """False if the loss or the gradient was not finite. Weights and optimizer state are then unchanged."""
+    token_budgets: tuple[int, ...] = ()
+    """Each worker's tokens in a pass, where rounding depends on them."""
 
 
 class Sampler(Protocol):

@@ -62,7 +62,7 @@ class Blueprint:
 
 
 class BackendSettings(Settings):
-    """Backend keys say where and how fast a run goes, never what it computes, so a run may resume with others."""
+    """Backend keys say where and how fast a run goes. They change nothing but rounding, so a resume may have others."""
 
     checkpoints: ClassVar[str] = "local"
     """The kind of checkpoint that it writes. A run can move between backends of one kind."""

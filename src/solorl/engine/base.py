@@ -32,12 +32,13 @@ class Budget:
     memory: float
     """Bytes for cached keys and values, and again for kept activations."""
     tokens: int
+    """Of a pass. This alone decides how an update is split, and so how its sums are rounded."""
     rows: int
     """Rollouts that are decoded at once."""
 
     @classmethod
     def of(cls, settings: EngineOptions, model: Any) -> "Budget":
-        # From the total and not from what is free, so that a replayed update is split as the live one was.
+        # From the total and not from what is free, so that one machine always samples in the same batches.
         total = total_memory(model.device)
         held = sum(held_bytes(weight) * (4 if weight.requires_grad else 1) for weight in model.parameters())
         left = max(total - held - LIBRARIES, total / 20)

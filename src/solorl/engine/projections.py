@@ -66,15 +66,15 @@ class Projection:
 
     linear: Linear
 
-    def __init__(self, modules: list[Any], current: Pass, kernels: Kernels) -> None:
+    def __init__(self, modules: list[Any], current: Pass, kernels: Kernels, final: bool = False) -> None:
         self.members, self.current, self.kernels = [LinearView(module) for module in modules], current, kernels
         self.widths = [member.weight.shape[0] for member in self.members]
         self.parameters = [parameter for member in self.members for parameter in member.parameters]
         self._packed_for_good = False
         self._adapted = False
         """False where LoRA is absent or switched off."""
-        self.final = False
-        """Whether its output is only added to its layer's, so that no gradient depends on its value."""
+        self.final = final
+        """Whether no tape keeps its output, as where that is only added to its layer's and no gradient needs it."""
         self._inputs: Tensor | None = None
         self._outputs: dict[int, Tensor] = {}
 
@@ -167,9 +167,8 @@ def fused_projections(layer: Any, current: Pass, kernels: Kernels) -> list[Proje
             if all(name in linear for name in names) and len({_kind(linear[name]) for name in names}) == 1:
                 projections.append(Projection([linear.pop(name) for name in names], current, kernels))
         for name, module in linear.items():
-            projections.append(Projection([module], current, kernels))
-            last = parent is layer.mlp and name in _FINAL
-            projections[-1].final = last and not hasattr(layer, "post_feedforward_layernorm")
+            final = parent is layer.mlp and name in _FINAL and not hasattr(layer, "post_feedforward_layernorm")
+            projections.append(Projection([module], current, kernels, final))
     return projections
 
 

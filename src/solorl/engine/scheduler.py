@@ -60,8 +60,7 @@ def generate(
 ) -> list[Sample]:
     """Sample each request, recording activations on `tape`. `should_stop` sees a rollout's ids after every token.
 
-    With `forced`, each rollout is given those ids. Batches then form exactly as they did when the ids were sampled, so
-    the tape gets the same bits.
+    With `forced`, each rollout is given those ids, so that decoding can be checked on chosen tokens.
     """
     if not requests:
         return []

@@ -1,7 +1,7 @@
 """The activations of a sampling pass, kept so that the update needs no forward pass."""
 
 import weakref
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 from functools import cached_property
 
 import numpy as np
@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from solorl.engine.tree import TokenTree
-from solorl.records import Tokens
 
 ROOT = -1
 
@@ -17,7 +16,7 @@ ROOT = -1
 class Tape:
     """Has a row for each token computed, and for each module a block [rows, width] that keeps the first rows' outputs.
 
-    Past `capacity` rows it is of no use.
+    It is a cache: whatever it lacks, such as the rows past `capacity`, is computed again.
     """
 
     def __init__(self, capacity: int, blocks: dict[Hashable, Tensor]) -> None:
@@ -44,18 +43,13 @@ class Tape:
         """[modules, 2]: each block's address and rows, for a kernel that records on its own."""
         return np.array([(block.data_ptr(), len(block)) for block in self._blocks.values()], np.int64)
 
-    def holds(self, sequences: Sequence[Tokens]) -> bool:
-        try:
-            self.locate(TokenTree(sequences))
-        except KeyError:
-            return False
-        return not self.overflowed
-
-    def locate(self, tree: TokenTree) -> Tensor:
-        """The row of each node."""
+    def locate(self, tree: TokenTree) -> Tensor | None:
+        """The row of each node, or None if the tape lacks any."""
         rows: list[int] = []
         for parent, token in zip(tree.parents.tolist(), tree.tokens.tolist(), strict=True):
-            rows.append(self._children[rows[parent] if parent >= 0 else ROOT, token])
+            if (row := self._children.get((rows[parent] if parent >= 0 else ROOT, token))) is None:
+                return None
+            rows.append(row)
         return torch.tensor(rows)
 
     def kept(self, module: Hashable) -> int:
@@ -85,7 +79,7 @@ class ActivationPool:
         lent = self._borrower and self._borrower()
         if lent or any(len(self._blocks[module]) < count for module, count in rows.items()):
             # Pages take no memory until they are written, and the next tape may be a little longer.
-            sizes = {module: (count + count // 4) * self.widths[module] for module, count in rows.items()}
+            sizes = {m: max(n + n // 4, len(self._blocks[m])) * self.widths[m] for m, n in rows.items()}
             # With one version counter for all blocks, autograd would take a write to one for a change of the others.
             self._blocks.clear()
             parts = torch.empty(sum(sizes.values())).unsafe_split_with_sizes(list(sizes.values()))

@@ -14,9 +14,10 @@ from solorl.engine.base import BURST, GRAPH_BURST, Decoder, Engine, Forward, can
 from solorl.engine.head import Head
 from solorl.engine.kernels.attention import IMPLEMENTATION, Attend
 from solorl.engine.kernels.cache import CacheShape, DecodeCache
+from solorl.engine.kernels.native.rowwise import rounds_rows_alike
 from solorl.engine.kernels.sets import Kernels
 from solorl.engine.options import EngineOptions
-from solorl.engine.projections import Pass, fused_projections
+from solorl.engine.projections import Pass, Projection, fused_projections
 from solorl.engine.tape import ROOT, ActivationPool, Tape
 from solorl.engine.tree import TokenTree, common_length, count_nodes, partition
 from solorl.records import Tokens
@@ -30,6 +31,8 @@ _SEQUENCES_KEPT = 5
 keep of two."""
 _OUTPUTS_ONLY_COST = 1 / 3
 """Past that allowance a token keeps only its layers' outputs. With its backward pass, it then costs this share."""
+_TAPED_PASS = 3
+"""So an update's pass that may have a tape takes this many token budgets."""
 
 
 def head_size(config: Any) -> int:
@@ -43,16 +46,25 @@ class TunedEngine(Engine):
         super().__init__(model, settings, kernels)
         config, head = model.config, model.get_output_embeddings()
         cap = getattr(config, "final_logit_softcapping", None)
-        self.head = Head(head, (lambda hidden: torch.tanh(head(hidden) / cap) * cap) if cap else None, kernels)
         self.current = Pass()
         for layer in self.layers if can_pack(self.layers, model, kernels) else ():
             self.projections += fused_projections(layer, self.current, kernels)
+        transform = None
+        if kernels.native and self.projections and head.weight.requires_grad:
+            # Torch's product would round a token's logits by the batch that it is in.
+            self.projections.append(Projection([head], Pass(), kernels, final=True))
+            transform = head
+        self.head = Head(head, (lambda hidden: torch.tanh(head(hidden) / cap) * cap) if cap else transform, kernels)
         self._stand_ins = [pair for layer in self.layers for pair in kernels.stand_ins(layer)]
         self._before = {layer: before for before, layer in pairwise(self.layers)}
         self._activations = ActivationPool(self._tape_widths())
+        # Such rotary scaling depends on the furthest position in a pass, which the host must be asked for.
+        rescales = any(kind in str(getattr(config, "rope_parameters", "")) for kind in ("dynamic", "longrope"))
+        alike = kernels.native and not rescales and all(map(rounds_rows_alike, self.layers))
+        self.batch_invariant = alike and bool(self.projections)
+        """Whether a token's activations have the same bits however they are come by, so that a tape is a mere cache."""
         if self.device.type == "cuda":
-            # Dynamic rotary scaling asks the host how far the positions have come.
-            self.graphs = settings.cuda_graphs and "dynamic" not in str(getattr(config, "rope_parameters", ""))
+            self.graphs = settings.cuda_graphs and not rescales
             self.burst = GRAPH_BURST if self.graphs else BURST
         groups = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
         self.cache_bytes = 2 * len(self.layers) * groups * head_size(config) * model.dtype.itemsize
@@ -63,7 +75,7 @@ class TunedEngine(Engine):
 
     def new_tape(self, prompts: Sequence[Tokens], max_tokens: int) -> Tape | None:
         """Keeps layers' outputs for every token, and the far wider projections' for as many as memory allows."""
-        if not self.projections or not self.settings.reuse_activations or not prompts:
+        if not self.batch_invariant or not self.settings.reuse_activations or not prompts:
             return None
         nodes, sampled = count_nodes(prompts), len(prompts) * max_tokens
         expected = nodes + sampled // 2
@@ -77,6 +89,9 @@ class TunedEngine(Engine):
     def _tape(self, capacity: int, expected: int, length: int) -> Tape:
         allowed = self._allowance(length)
         detailed = max(0, allowed - int(_OUTPUTS_ONLY_COST * max(0, expected - allowed)))
+        # Computing only the missing rows again would round differently, unless no row depends on the others.
+        if self.settings.gradient_checkpointing or (detailed < capacity and not self.batch_invariant):
+            detailed = 0
         rows = dict.fromkeys(self._activations.widths, min(detailed, capacity)) | dict.fromkeys(self.layers, capacity)
         return self._activations.tape(capacity, rows)
 
@@ -130,24 +145,17 @@ class TunedEngine(Engine):
         return self.model.base_model(**inputs, use_cache=False, attend=attend).last_hidden_state[0]
 
     def forwards(self, sequences: Sequence[Tokens], tape: Tape | None) -> Iterator[Forward]:
-        if not sequences:
-            return
-        size = self.budget.tokens
-        if tape and tape.holds(sequences):
-            size = int(self._allowance(max(map(len, sequences))) / _OUTPUTS_ONLY_COST)
-        else:
-            tape = None
-        for part in partition(sequences, size):
+        """The parts depend on the token budget alone, so neither a tape nor the memory changes a gradient's bits."""
+        wide = self.batch_invariant and torch.is_grad_enabled()
+        for part in partition(sequences, self.budget.tokens * (_TAPED_PASS if wide else 1)):
             tree = TokenTree([sequences[index] for index in part])
-            with self._patched(tape, tape.locate(tree)) if tape else self._recomputed(tree):
+            rows = tape.locate(tree) if tape else None
+            with self._recomputed(tree) if rows is None else self._patched(tape, rows):
                 yield self._forward(part, tree)
 
     def _recomputed(self, tree: TokenTree) -> AbstractContextManager[None]:
         """Set up a pass that has no tape from sampling. One made now takes far less memory than autograd's graph."""
-        wanted = (
-            torch.is_grad_enabled() and self.settings.reuse_activations and not self.settings.gradient_checkpointing
-        )
-        if not wanted or not self.projections:
+        if not torch.is_grad_enabled() or not self.projections:
             return self._patched(None)
         tape = self._tape(len(tree), len(tree), int(tree.positions.max()) + 1)
         with self._patched(tape), torch.no_grad():

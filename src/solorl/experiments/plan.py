@@ -13,7 +13,8 @@ from solorl.recipes.loading import arm_recipe
 from solorl.recipes.recipe import BudgetSettings, Recipe
 from solorl.records import fingerprint
 from solorl.store import layout
-from solorl.store.folder import FORMATS, now
+from solorl.store.folder import now
+from solorl.store.formats import FORMATS
 from solorl.store.journal import Journal
 from solorl.tasks.prepared import PreparedTask
 from solorl.training.evaluation import Evaluator

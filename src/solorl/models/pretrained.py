@@ -25,7 +25,7 @@ def _loading(key: str, name: str) -> Iterator[Any]:
         raise InputError(f"{key}: there is no file {name}. Set model.name to your checkpoint, and model.tokenizer.")
     if name.startswith(("/", ".", "~")) and not Path(name).exists():
         raise InputError(f"{key}: there is no folder {name}. Give a model's folder, or a hub name like owner/model.")
-    process.tune()
+    process.before_torch()
     import transformers
 
     from solorl.models.bitmamba.configuration_bitmamba import BitMambaConfig

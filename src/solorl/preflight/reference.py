@@ -21,18 +21,23 @@ def reference_advantages(setup: Setup, rollouts: Sequence[Rollout]) -> list[list
     """For a run's first step, without the KL penalty."""
     loss, graded = setup.recipe.loss, [rollout for rollout in rollouts if rollout.score.reward is not None]
     estimates = dict(zip(map(id, graded), _estimates(setup, graded), strict=True))
-    counted = {id(r): len(r.sampled_ids) for r in rollouts if r.stop_reason == "stop" or not loss.mask_truncated}
+    counted = {id(r): sum(r.action_mask) for r in rollouts if r.stop_reason == "stop" or not loss.mask_truncated}
     rows = []
     for rollout in rollouts:
         length = len(rollout.sampled_ids)
         if id(rollout) not in estimates or id(rollout) not in counted:
             rows.append([0.0] * length)
             continue
-        value, scale = estimates[id(rollout)]
-        divisors = {"token_sum": 1, "token_mean": sum(counted.values()), "rollout_mean": length * len(counted)}
+        (value, scale), own = estimates[id(rollout)], counted[id(rollout)]
+        divisors = {
+            "token_sum": 1,
+            "token_mean": sum(counted.values()),
+            "rollout_mean": own * len(counted),
+        }
         reward, scale = rollout.reward, scale * divisors[loss.normalization]
         values = np.broadcast_to(value, length).tolist()
-        rows.append([0.0 if math.isclose(reward, each, rel_tol=1e-12) else (reward - each) / scale for each in values])
+        row = [0.0 if math.isclose(reward, each, rel_tol=1e-12) else (reward - each) / scale for each in values]
+        rows.append([each * chosen * rollout.weight for each, chosen in zip(row, rollout.action_mask, strict=True)])
     return rows
 
 
@@ -58,7 +63,9 @@ def _predicted_again(setup: Setup, rollouts: Sequence[Rollout]) -> list[Estimate
     given = baseline.predict(rollouts)
     prediction = given if isinstance(given, Prediction) else Prediction(given)
     scales = [1.0] * len(rollouts) if prediction.scales is None else prediction.scales
-    return list(zip(prediction.values, map(float, scales), strict=True))
+    weights = [1.0] * len(rollouts) if prediction.weights is None else prediction.weights
+    divisors = [float(scale / weight) if weight else math.inf for scale, weight in zip(scales, weights, strict=True)]
+    return list(zip(prediction.values, divisors, strict=True))
 
 
 def _group(own: Rollout, others: Sequence[Rollout], settings: Any) -> Estimate:

@@ -17,6 +17,7 @@ from solorl.preflight.numerics import Numerics
 from solorl.records import Datum
 from solorl.store.journal import Journal
 from solorl.training.loop import Loop
+from solorl.training.rollout_source import RolloutSource
 from solorl.training.session import RunSession, closing
 from solorl.training.setup import Setup
 from solorl.training.starts import Starts, start_name
@@ -59,7 +60,7 @@ def preflight(setups: Mapping[str, Sequence[Setup]], starts: Starts, stop: Stop,
                     saving_checked.append(alike)
                     found += numerics.saved_state(Path(scratch) / "saved")
                 session.call(lambda learner: learner.load(start))  # noqa: B023
-                loop, rows = Loop(setup, journal, session), []
+                loop, rows = Loop(RolloutSource(setup, journal, session), journal, session), []
                 for step in range(1, 2 if short else PILOT_STEPS + 1):
                     stop.check()
                     rows.append(loop.step(step)["metrics"])

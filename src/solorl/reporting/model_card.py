@@ -7,8 +7,9 @@ from typing import Any
 
 from solorl import durable
 from solorl.reporting.formats import are_fractions, score
-from solorl.reporting.reading import RunFiles, read_rollouts
+from solorl.reporting.reading import RunFiles
 from solorl.reporting.recipe_text import as_toml, short_name, task_name
+from solorl.store.formats import read_rollouts
 
 _USE = """\
 from transformers import AutoModelForCausalLM, AutoTokenizer

@@ -139,16 +139,6 @@ def read_accuracies(folder: Path, manifest: dict[str, Any], steps: int, most: in
     return accuracies
 
 
-def read_rollouts(folder: Path, step: int) -> Rows:
-    """A step's rollouts, each with its `advantages`; none if the run was copied without its journal."""
-    try:
-        # As plain JSON: `Journal` would load NumPy and pydantic, which take longer than the whole report.
-        batch = durable.read_sealed(folder / layout.JOURNAL / f"{step:06d}.prepare")
-    except FileNotFoundError:
-        return []
-    return [row | {"advantages": values} for row, values in zip(batch["rollouts"], batch["advantages"], strict=True)]
-
-
 def _bears_out(arms: dict[str, list[RunFiles]], verdict: dict[str, Any]) -> bool:
     """Whether every run is finished, and still the one that the verdict was drawn from."""
     for arm, runs in arms.items():

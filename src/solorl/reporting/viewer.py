@@ -5,8 +5,9 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from solorl import durable
-from solorl.reporting.reading import Rows, RunFiles, Study, mean, read_rollouts, spread
+from solorl.reporting.reading import Rows, RunFiles, Study, mean, spread
 from solorl.store import layout
+from solorl.store.formats import read_rollouts
 
 _ROLLOUT_BYTES, _ITEM_BYTES = 3_500_000, 2_000_000
 _STEPS_IN_ALL, _STEPS_A_RUN = 240, 40

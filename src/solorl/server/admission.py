@@ -48,8 +48,6 @@ class Admission:
         for example in scoring.examples:
             self._sequence(example.inputs)
             self._sequence(example.targets)
-            if scoring.sampled_max_tokens:
-                self._sequence(example.prompt_ids, scoring.sampled_max_tokens)
         return scoring
 
     def sample(self, request_id: str, body: schemas.Sample, for_update: bool) -> tuple[SamplingParams, SampleCall]:

@@ -15,10 +15,6 @@ class Example:
     targets: Tokens
     values: Mapping[str, tuple[float, ...]]
 
-    @property
-    def prompt_ids(self) -> Tokens:
-        return self.inputs[: len(self.inputs) - len(self.targets) + 1]
-
 
 @dataclass(frozen=True, slots=True)
 class ForwardRequest:
@@ -26,8 +22,8 @@ class ForwardRequest:
     loss: Loss
     backward: bool
     temperature: float = 1.0
-    sampled_max_tokens: int = 0
-    """Not 0 if the examples are one batch, sampled from the current weights with this limit."""
+    skips_idle: bool = False
+    """Whether examples whose advantages or weights are all 0 are left out."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -50,10 +50,8 @@ def read_scoring(body: bytes, bounds: Mapping[str, tuple[float, float]]) -> Forw
     examples = [
         _example(datum, dialect.LOSS_INPUTS[name], f"data[{index}]") for index, datum in enumerate(request.data)
     ]
-    temperature, limit = config.get(dialect.TEMPERATURE, 1.0), int(config.get(dialect.SAMPLED_MAX_TOKENS, 0))
-    if limit and any(len(example.targets) > limit for example in examples):
-        raise InputError(f"A datum has more targets than {dialect.SAMPLED_MAX_TOKENS}.")
-    return ForwardRequest(examples, Loss(name, low, high), not request.forward_only, temperature, limit)
+    temperature, skips_idle = config.get(dialect.TEMPERATURE, 1.0), dialect.SAMPLED_MAX_TOKENS in config
+    return ForwardRequest(examples, Loss(name, low, high), not request.forward_only, temperature, skips_idle)
 
 
 def _config(request: Any, known: Sequence[str]) -> dict[str, float]:

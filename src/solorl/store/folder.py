@@ -17,9 +17,8 @@ from filelock import FileLock, Timeout
 from solorl import codehash, durable
 from solorl.errors import InputError, RewardStopped, RunError, SolorlError, Stopped
 from solorl.store import layout
+from solorl.store.formats import FORMATS
 
-FORMATS = {"run": 1, "evaluation": 1, "experiment": 1}
-"""The newest of each kind of folder."""
 MANIFESTS = {"run": layout.MANIFEST, "evaluation": layout.MANIFEST, "experiment": layout.PLAN}
 _COMMANDS = {"run": "train", "evaluation": "eval", "experiment": "compare"}
 _LOCK, _HOLDER = ".lock", ".holder"

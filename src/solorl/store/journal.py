@@ -1,17 +1,17 @@
 """The journal: every step's rollouts, advantages and update, on the disk before anything depends on them."""
 
-import dataclasses
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from solorl import durable, plugins
-from solorl.algorithms.datums import datum_of
-from solorl.backends.protocol import Decoding, Update
+from solorl.backends.protocol import Update
 from solorl.errors import RunError
-from solorl.records import Loss, Rollout
+from solorl.records import Datum, Loss, Rollout
 from solorl.store import layout
+from solorl.store.formats import read_record, write_record
 
 _NAME = re.compile(r"([0-9]+)\.(sampling|prepare|commit)")
 
@@ -21,39 +21,49 @@ class Batch:
     """A prepared step: all that its updates need, so that a replay asks nothing of the recipe or the task."""
 
     step: int
-    rollouts: list[Rollout]
-    advantages: list[list[float]]
+    datums: Sequence[Datum]
     loss: Loss
     temperature: float
     lr: float
     updates: int
-    sampled_with: Decoding | None
-    discarded: list[Rollout]
+    """Optimizer steps on the datums. With 0, the weights stay as they are."""
+    rollouts: Sequence[Rollout] = ()
+    discarded: Sequence[Rollout] = ()
     """Sampled and paid for, but left out by the curriculum."""
-    curriculum: dict[str, Any]
-    metrics: dict[str, Any]
-    lost_rollouts: int
+    source_state: dict[str, Any] = field(default_factory=dict)
+    """JSON from which the source goes on after this step."""
+    metrics: dict[str, Any] = field(default_factory=dict)
+    lost_rollouts: int = 0
+
+    @property
+    def advantages(self) -> list[tuple[float, ...]]:
+        return [datum.advantages for datum in self.datums]
 
     def as_updates(self) -> list[Update]:
-        datums = [datum_of(*pair) for pair in zip(self.rollouts, self.advantages, strict=True)]
-        first = Update(datums, self.loss, self.temperature, self.lr, self.sampled_with)
-        return [first] + [dataclasses.replace(first, sampled_with=None)] * (self.updates - 1)
+        return [Update(self.datums, self.loss, self.temperature, self.lr)] * self.updates
 
     def to_json(self) -> dict[str, Any]:
+        """A datum that was made from a rollout names it, and so repeats none of its tokens."""
+
+        def stored(index: int, datum: Datum) -> dict[str, Any]:
+            made = index < len(self.rollouts) and datum == Datum.of(self.rollouts[index], datum.advantages)
+            return {"rollout": index, "advantages": datum.advantages} if made else datum.to_json()
+
         return vars(self) | {
+            "datums": [stored(*pair) for pair in enumerate(self.datums)],
             "rollouts": [rollout.to_json() for rollout in self.rollouts],
             "discarded": [rollout.to_json() for rollout in self.discarded],
             "loss": self.loss.to_json(),
-            "sampled_with": self.sampled_with and self.sampled_with.to_json(),
         }
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "Batch":
-        nested: dict[str, Any] = {
-            key: [Rollout.from_json(row) for row in data[key]] for key in ("rollouts", "discarded")
-        }
-        decoding = data["sampled_with"] and Decoding.from_json(data["sampled_with"])
-        nested |= {"loss": Loss.from_json(data["loss"]), "sampled_with": decoding}
+        rollouts, discarded = ([Rollout.from_json(row) for row in data[key]] for key in ("rollouts", "discarded"))
+        datums = [
+            Datum.of(rollouts[row["rollout"]], row["advantages"]) if "rollout" in row else Datum.from_json(row)
+            for row in data["datums"]
+        ]
+        nested = {"datums": datums, "rollouts": rollouts, "discarded": discarded, "loss": Loss.from_json(data["loss"])}
         return cls(**data | nested)
 
 
@@ -63,6 +73,7 @@ class Sampling:
 
     step: int
     calls: list[dict[str, Any]] = field(default_factory=list)
+    """One for each turn of each draw, with a hash of its `requests`, its `samples`, and its `policy_step`."""
     in_flight: int = 0
     """Rollouts that were asked for and have not been kept. If a run finds any here, they were lost."""
     lost_rollouts: int = 0
@@ -73,7 +84,7 @@ class Journal:
 
     def __init__(self, run: Path, loss_type: str | None = None) -> None:
         """`loss_type` says where a user's own loss lies now. It takes the place of the path in the records."""
-        self.folder, self._loss_type = run / layout.JOURNAL, loss_type
+        self.run, self.folder, self._loss_type = run, run / layout.JOURNAL, loss_type
         self._steps: dict[str, int] = {"sampling": 0, "prepare": 0, "commit": 0}
         for path in self.folder.iterdir() if self.folder.is_dir() else ():
             if match := _NAME.fullmatch(path.name):
@@ -92,13 +103,7 @@ class Journal:
         return max(self._steps.values()) >= step
 
     def _path(self, step: int, kind: str) -> Path:
-        return self.folder / f"{step:06d}.{kind}"
-
-    def _read(self, step: int, kind: str) -> Any:
-        record = durable.read_sealed(self._path(step, kind))
-        if record["step"] != step:
-            raise durable.Damaged(f"{self._path(step, kind)} holds step {record['step']}. Restore it from a copy.")
-        return record
+        return layout.record_path(self.run, step, kind)
 
     def verify(self, reached: int = 0) -> None:
         """Name any record that is missing or damaged. Skipping one would drop a batch from the weights.
@@ -114,7 +119,8 @@ class Journal:
                     raise durable.Damaged(f"{self._path(step, kind)} is missing. Restore it from a copy.") from None
 
     def sampling(self, step: int) -> Sampling:
-        return Sampling(**self._read(step, "sampling")) if self._path(step, "sampling").exists() else Sampling(step)
+        begun = self._path(step, "sampling").exists()
+        return Sampling(**read_record(self.run, step, "sampling")) if begun else Sampling(step)
 
     def keep(self, sampling: Sampling) -> None:
         self._write(sampling.step, "sampling", vars(sampling))
@@ -123,7 +129,7 @@ class Journal:
         return self.batch(step) if step <= self._steps["prepare"] else None
 
     def batch(self, step: int) -> Batch:
-        record = self._read(step, "prepare")
+        record = read_record(self.run, step, "prepare")
         if self._loss_type and plugins.is_reference(record["loss"]["type"]):
             record["loss"]["type"] = self._loss_type
         return Batch.from_json(record)
@@ -133,14 +139,14 @@ class Journal:
 
     def commit(self, step: int, record: dict[str, Any]) -> None:
         self._path(step, "sampling").unlink(missing_ok=True)
-        self._write(step, "commit", {"step": step, **record})
+        self._write(step, "commit", record)
 
     def commitment(self, step: int) -> dict[str, Any]:
-        return self._read(step, "commit")
+        return read_record(self.run, step, "commit")
 
     def _write(self, step: int, kind: str, record: dict[str, Any]) -> None:
         try:
-            durable.write_sealed(self._path(step, kind), record)
+            write_record(self.run, step, kind, record)
         except ValueError as error:
             raise RunError(
                 f"Step {step} gave log-probabilities or advantages that are not finite, so it was not trained on. "

@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 from solorl import durable
 from solorl.records import fingerprint
 from solorl.store import layout
-from solorl.store.folder import FORMATS, now
+from solorl.store.folder import now
+from solorl.store.formats import FORMATS
 
 logger = logging.getLogger(__name__)
 
@@ -77,6 +78,12 @@ class Manifest:
     def record(self, history: str, **entry: Any) -> None:
         self.data[history].append({"time": now(), **entry})
         self.write()
+
+    def raise_format(self) -> None:
+        """Call this before the first new record, so that a solorl which could not read it refuses the folder."""
+        if self.data["format"] < FORMATS["run"]:
+            self.data["format"] = FORMATS["run"]
+            self.write()
 
     def accept_mended_reward(self, identity: dict[str, Any], step: int) -> None:
         """`identity` stays the hash that the run began with, since it names the run's checkpoints."""

@@ -10,8 +10,9 @@ from typing import Any
 from solorl import durable
 from solorl.backends.protocol import Decoding, Request
 from solorl.errors import InputError
-from solorl.records import Reply, Score, derive_seed, fingerprint
-from solorl.tasks.prepared import Prompt, question_of
+from solorl.records import Rollout, Sample, derive_seed, fingerprint
+from solorl.tasks.prepared import Prompt
+from solorl.training.episodes import run_episodes
 from solorl.training.session import Session
 from solorl.training.setup import Setup
 
@@ -20,7 +21,7 @@ Rows = list[dict[str, Any]]
 
 class Evaluator:
     def __init__(self, setup: Setup) -> None:
-        self.task, self.recipe = setup.task, setup.recipe
+        self.setup, self.task, self.recipe = setup, setup.task, setup.recipe
         self.problems = list(self.task.eval)
         sampling = self.recipe.sampling
         self.decoding = Decoding(sampling.max_tokens, 0.0, self.task.stop_ids, stop_texts=tuple(sampling.stop))
@@ -63,20 +64,20 @@ class Evaluator:
     def run(self, session: Session, path: Path, checkpoint_id: str, on_progress: Callable[[int, int], None]) -> Rows:
         rows = self.stored(path, checkpoint_id)
 
-        def describe(prompt: Prompt, reply: Reply, score: Score) -> dict[str, Any]:
+        def describe(rollout: Rollout) -> dict[str, Any]:
             return {
-                "item_id": prompt.problem.id,
-                "value": score.correct or 0.0,
-                "prediction": score.prediction,
-                "reference": prompt.problem.reference,
+                "item_id": rollout.problem_id,
+                "value": rollout.score.correct or 0.0,
+                "prediction": rollout.score.prediction,
+                "reference": rollout.reference,
                 "evaluator_id": self.id,
                 "checkpoint_id": checkpoint_id,
-                "question": question_of(prompt.problem),
-                "completion": reply.text,
-                "truncated": not reply.finished,
+                "question": rollout.question,
+                "completion": rollout.text,
+                "truncated": rollout.stop_reason == "length",
             }
 
-        return self._fill(session, path, rows, self.decoding, 1, lambda answers: describe(*answers[0]), on_progress)
+        return self._fill(session, path, rows, self.decoding, 1, lambda answers: describe(answers[0]), on_progress)
 
     def run_sampled(
         self, session: Session, path: Path, checkpoint_id: str, on_progress: Callable[[int, int], None]
@@ -85,9 +86,9 @@ class Evaluator:
         decoding = replace(self.decoding, temperature=self.recipe.sampling.temperature)
         rows, samples = self.stored(path, checkpoint_id, self.sampled_id), self.recipe.evaluation.samples
 
-        def describe(answers: Sequence[tuple[Prompt, Reply, Score]]) -> dict[str, Any]:
-            values = [score.correct or 0.0 for _, _, score in answers]
-            row = {"item_id": answers[0][0].problem.id, "value": sum(values) / samples, "samples": samples}
+        def describe(answers: Sequence[Rollout]) -> dict[str, Any]:
+            values = [rollout.score.correct or 0.0 for rollout in answers]
+            row = {"item_id": answers[0].problem_id, "value": sum(values) / samples, "samples": samples}
             passes = sum(value >= 1 for value in values)
             return row | {"passes": passes, "evaluator_id": self.sampled_id, "checkpoint_id": checkpoint_id}
 
@@ -100,7 +101,7 @@ class Evaluator:
         rows: Rows,
         decoding: Decoding,
         samples: int,
-        describe: Callable[[Sequence[tuple[Prompt, Reply, Score]]], dict[str, Any]],
+        describe: Callable[[Sequence[Rollout]], dict[str, Any]],
         on_progress: Callable[[int, int], None],
     ) -> Rows:
         size = max(1, (256 if decoding.max_tokens <= 128 else 128) // samples)
@@ -118,17 +119,13 @@ class Evaluator:
         durable.drop_torn_line(path)
         return rows
 
-    def _answer(
-        self, session: Session, prompts: list[Prompt], decoding: Decoding, samples: int
-    ) -> list[tuple[Prompt, Reply, Score]]:
-        seed = self.recipe.seed
-        requests = [Request(p.ids, derive_seed(seed, "eval", p.problem.id, n)) for p in prompts for n in range(samples)]
-        sampled = session.call(lambda learner: learner.sample(requests, decoding))
-        each = [prompt for prompt in prompts for _ in range(samples)]
-        replies = [
-            self.task.reply(p, s.sampled_ids, s.stop_reason == "stop") for p, s in zip(each, sampled, strict=True)
-        ]
-        return list(zip(each, replies, self.task.rewards.score(replies), strict=True))
+    def _answer(self, session: Session, prompts: list[Prompt], decoding: Decoding, samples: int) -> list[Rollout]:
+        def sample(requests: list[Request]) -> list[Sample]:
+            return session.call(lambda learner: learner.sample(requests, decoding))
+
+        seeds = [(p, derive_seed(self.recipe.seed, "eval", p.problem.id, n)) for p in prompts for n in range(samples)]
+        episodes = [self.setup.new_episode(*pair) for pair in seeds]
+        return run_episodes(episodes, sample, self.task.rewards.score, self.task, self.setup.limits)
 
     def summarize(self, rows: Rows, sampled: Rows) -> dict[str, Any]:
         summary: dict[str, Any] = {"accuracy": accuracy(rows), "eval_items": len(rows), "evaluator_id": self.id}

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -10,8 +11,14 @@ import numpy as np
 from solorl.algorithms.losses import clipped
 from solorl.backends.protocol import UpdateResult
 from solorl.engine.tree import count_nodes
-from solorl.records import Rollout
+from solorl.records import Datum, Rollout
 from solorl.store.journal import Batch
+
+_UNSAMPLED = {"rollouts": 0, "sampled_tokens": 0, "computed_tokens": 0, "seconds": 0.0}
+
+
+def _chosen(datum: Datum) -> np.ndarray:
+    return np.array(datum.action_mask, bool)
 
 
 def _mean(values: Iterable[float | None]) -> float | None:
@@ -33,42 +40,45 @@ def rollout_metrics(trained: Sequence[Rollout], spent: Sequence[Rollout]) -> dic
         "rollouts": len(spent),
         "trained_rollouts": len(trained),
         "prompts": len({rollout.group for rollout in spent}),
-        "sampled_tokens": sum(len(rollout.sampled_ids) for rollout in spent),
+        "sampled_tokens": sum(sum(rollout.action_mask) for rollout in spent),
         "truncated_share": _mean(rollout.stop_reason == "length" for rollout in trained),
         "ungraded": sum(rollout.score.reward is None for rollout in spent),
         "grader_errors": sum(rollout.score.error is not None for rollout in spent),
         # A sampled token's surprise is an unbiased estimate of its distribution's entropy.
-        "entropy": _mean(-logprob for rollout in trained for logprob in rollout.sampler_logprobs),
+        "entropy": _mean(-each for r in trained for each in compress(r.sampler_logprobs, r.action_mask)),
     }
 
 
 def commit_record(batch: Batch, results: Sequence[UpdateResult], seconds: float) -> dict[str, Any]:
-    datums = batch.as_updates()[0].datums
-    active = [datum for datum in datums if any(datum.advantages)]
+    datums, prepared = batch.datums, _UNSAMPLED | batch.metrics
+    active = [datum for datum in datums if results and any(datum.advantages)]
     scored = [
         [(datum, np.array(values)) for datum, values in zip(datums, result.logprobs, strict=True) if values is not None]
         for result in results
         if result.finite
     ]
-    gaps = [abs(values - datum.sampler_logprobs) for first in scored[:1] for datum, values in first]
-    clips = [clipped(batch.loss, *pair) for pairs in scored for pair in pairs]
+    fresh = scored[0] if scored and batch.rollouts else []
+    gaps = [abs(values - datum.sampler_logprobs)[_chosen(datum)] for datum, values in fresh]
+    clips = [clipped(batch.loss, datum, values)[_chosen(datum)] for pairs in scored for datum, values in pairs]
     updated_tokens = count_nodes([datum.prompt_ids + datum.sampled_ids[:-1] for datum in active])
     updates = [
-        {"loss": _finite(r.loss), "gradient_norm": _finite(r.gradient_norm), "finite": r.finite} for r in results
+        {"loss": _finite(r.loss), "gradient_norm": _finite(r.gradient_norm), "finite": r.finite}
+        | {"token_budgets": r.token_budgets}
+        for r in results
     ]
     metrics = {
         "step": batch.step,
         **batch.metrics,
-        "loss": updates[0]["loss"],
-        "gradient_norm": updates[0]["gradient_norm"],
+        **prepared,
+        **{key: updates[0][key] if updates else 0.0 for key in ("loss", "gradient_norm")},
         "lr": batch.lr,
         "logprob_gap": float(np.concatenate(gaps).mean()) if gaps else None,
         "clipped_share": float(np.concatenate(clips).mean()) if clips else 0.0,
         "updated_rollouts": len(active),
         "nonfinite_updates": sum(not result.finite for result in results),
-        "computed_tokens": batch.metrics["computed_tokens"] + updated_tokens * len(results),
+        "computed_tokens": prepared["computed_tokens"] + updated_tokens * len(results),
         "update_seconds": seconds,
-        "seconds": batch.metrics["seconds"] + seconds,
+        "seconds": prepared["seconds"] + seconds,
     }
     problems = sorted({rollout.problem_id for rollout in (*batch.rollouts, *batch.discarded)})
     return {"updates": updates, "metrics": metrics, "problem_ids": problems, "lost_rollouts": batch.lost_rollouts}

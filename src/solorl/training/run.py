@@ -21,6 +21,7 @@ from solorl.training.events import Event, Watcher
 from solorl.training.loop import Loop
 from solorl.training.regrading import refuse_other_grades
 from solorl.training.resume import accept_mending, reopen
+from solorl.training.rollout_source import RolloutSource
 from solorl.training.session import RunSession, closing
 from solorl.training.setup import Setup
 from solorl.training.state import RunState
@@ -114,8 +115,10 @@ class Run:
     def _train(self) -> None:
         self._keep_up()
         diagnosis = Diagnosis(self.conditions, [row["value"] for row in self.state.untrained_rows() or ()])
-        loop = Loop(self.setup, self.journal, self.session, diagnosis.observe)
+        source = RolloutSource(self.setup, self.journal, self.session)
+        loop = Loop(source, self.journal, self.session, diagnosis.observe)
         if not self.state.spent():
+            self.manifest.raise_format()
             diagnosis.recall(map(self.journal.batch, range(self.journal.committed, 0, -1)))
             self._warn(diagnosis.findings())
         while not self.state.spent():

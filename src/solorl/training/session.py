@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import copy_context
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
@@ -161,7 +162,7 @@ class RunSession(Session):
     ) -> None:
         super().__init__(backend, blueprint, stop)
         self.journal, self.start, self.on_restore = journal, start, on_restore
-        self.checkpoints = Checkpoints(journal.folder.parent)
+        self.checkpoints = Checkpoints(journal.run)
         self._saved: int | None = None
 
     def update(self, batch: Batch) -> list[UpdateResult]:
@@ -214,7 +215,8 @@ class RunSession(Session):
             if not record["finite"]:
                 continue  # it never reached the weights, whatever it would give now
             with progress.phase(f"replaying step {step} of {self.journal.committed}"):
-                result = self._retry_when_busy(partial(learner.update, update))
+                as_recorded = replace(update, token_budgets=tuple(record.get("token_budgets", ())))
+                result = self._retry_when_busy(partial(learner.update, as_recorded))
             gaps.append(abs(result.loss - record["loss"]) / max(size, abs(record["loss"])))
             if not result.finite or gaps[-1] > _WRONG_WEIGHTS_GAP:
                 raise RunError(

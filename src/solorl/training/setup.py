@@ -13,7 +13,8 @@ from solorl.recipes.identity import as_json, recipe_identity
 from solorl.recipes.recipe import Recipe
 from solorl.records import fingerprint
 from solorl.store.manifest import Definition
-from solorl.tasks.prepared import PreparedTask
+from solorl.tasks.prepared import PreparedTask, Prompt
+from solorl.training.episodes import Episode, Limits
 
 
 def prepare_task(recipe: Recipe) -> PreparedTask:
@@ -39,6 +40,7 @@ class Setup:
             for_update=not recipe.curriculum.drop_uniform_groups,
             stop_texts=tuple(recipe.sampling.stop),
         )
+        self.limits = Limits()
         self.new_curriculum()
         if plugins.is_reference(recipe.loss.type) and not callable(plugins.load(recipe.loss.type)):
             raise InputError(
@@ -48,6 +50,9 @@ class Setup:
         recipe.backend.check(self.blueprint, self.decoding)
         self.code_hashes = codehash.version_in_use()
         self.identity: dict[str, Any] = as_json(self._identity())
+
+    def new_episode(self, prompt: Prompt, seed: int, group: int = 0) -> Episode:
+        return Episode(prompt, seed, group=group)
 
     def new_baseline(self) -> Baseline:
         return self.recipe.baseline.build(self.task.questions())

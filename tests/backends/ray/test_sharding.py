@@ -3,17 +3,11 @@ from itertools import combinations_with_replacement, pairwise
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from solorl.backends.protocol import Decoding, Update
-from solorl.backends.ray.sharding import gather, scatter, shard, shard_prompts, shard_update
+from solorl.backends.ray.sharding import gather, scatter, shard
 from solorl.engine.tree import count_nodes
-from solorl.records import Datum, Loss
 
 batches = st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=6).map(tuple), max_size=8)
 seeded = settings(derandomize=True, deadline=None, database=None)
-
-
-def datum(prompt, sampled, advantage):
-    return Datum(prompt, sampled, (1,) * len(sampled), (0.0,) * len(sampled), (advantage,) * len(sampled))
 
 
 @seeded
@@ -45,15 +39,3 @@ def test_a_groups_rollouts_stay_together():
 
 def test_a_single_group_is_spread_over_all_workers():
     assert [len(part) for part in shard([(1,) * 50] * 8, 4, growth=512)] == [2, 2, 2, 2]
-
-
-def test_fresh_rollouts_are_trained_where_they_were_sampled():
-    datums = [datum((n,) * 3, (7,) * (1 + 30 * (n == 0)), n % 3) for n in range(6)]
-    decoding = Decoding(32, 1.0, ())
-    sampled = shard_prompts([each.prompt_ids for each in datums], decoding, 2)
-    assert shard_update(Update(datums, Loss(), 1.0, 0.1, decoding), 2) == sampled == [[0, 1, 2], [3, 4, 5]]
-
-
-def test_other_updates_are_balanced_over_the_datums_that_count():
-    datums = [datum((n,), (7,), float(n > 3)) for n in range(6)]
-    assert shard_update(Update(datums, Loss(), 1.0, 0.1), 2) == [[4], [5]]

@@ -6,7 +6,7 @@ from itertools import product
 import numpy as np
 import pytest
 import torch
-from torch.nn.functional import silu
+from torch.nn.functional import gelu, silu
 from transformers.models.phi3.modeling_phi3 import apply_rotary_pos_emb
 
 from solorl.engine.kernels.native import library, products, rowwise
@@ -37,13 +37,6 @@ def assert_same_function(ours, plain, *inputs, roundings=8):
     pairs = zip(torch.autograd.grad(actual, single, slope), torch.autograd.grad(exact, double, slope), strict=True)
     for pair in pairs:
         assert_close(*pair, roundings)
-
-
-@pytest.fixture
-def set_threads():
-    before = torch.get_num_threads()
-    yield torch.set_num_threads
-    torch.set_num_threads(before)
 
 
 @pytest.mark.parametrize("seed", SEEDS)
@@ -154,13 +147,14 @@ def test_norms_gates_and_rotations_are_exact(seed):
     rows, width, spread = pick(1, 5, 70), pick(2, 16, 50, 576), pick(0.01, 1.0, 100.0)
     gain, inputs = torch.randn(width), spread * torch.randn(1, rows, 2 * width)
     assert_same_function(
-        lambda x: rowwise.normalize(gain, 1e-5, x[..., :width]) + x[..., :width] / spread,
-        lambda x: torch.rms_norm(x[..., :width], [width], gain.double(), 1e-5) + x[..., :width] / spread,
+        lambda x, gain: rowwise.normalize(gain, 1e-5, x[..., :width]) + x[..., :width] / spread,
+        lambda x, gain: torch.rms_norm(x[..., :width], [width], gain, 1e-5) + x[..., :width] / spread,
         inputs,
+        gain,
     )
-    assert_same_function(
-        lambda x: rowwise.gate(*x.chunk(2, 2)), lambda x: silu(x[..., :width]) * x[..., width:], inputs
-    )
+    for curve, plain in (rowwise.SILU, silu), (rowwise.GELU_TANH, partial(gelu, approximate="tanh")):
+        gated = partial(rowwise.gate, curve=curve), lambda gates, ups, plain=plain: plain(gates) * ups
+        assert_same_function(*gated, *inputs.chunk(2, 2))
     angles = torch.randn(1, rows, pick(1, width // 2)).repeat(1, 1, 2)
     turning = [
         lambda q, k, turn=turn: torch.cat(turn(q, k, angles.cos(), angles.sin()), 1)

@@ -75,7 +75,7 @@ def test_no_weight_is_ever_widened_or_held_twice(tmp_path, monkeypatch, tied, dt
     monkeypatch.setattr(Panels, "dense", None)
     learner = opened(stored(tmp_path, shard="10KB", tie_word_embeddings=tied), dtype)
     update = sampled_update(learner, requests(), Decoding(6, 1.0, (), prompt_logprob=True, for_update=True))
-    assert learner._kept[1].written
+    assert learner._tape.written
     assert learner.update(update).gradient_norm > 0
     model = learner.engine.model
     assert (model.get_input_embeddings().weight is model.get_output_embeddings().weight) == tied
@@ -114,7 +114,7 @@ def test_bfloat16_is_float32_arithmetic_on_a_processor_without_its_instructions(
 def test_bfloat16_keeps_the_tape_and_the_direction_of_the_gradient(tmp_path, architecture):
     exact, rounded = opened(stored(tmp_path, architecture)), opened(tmp_path, "bfloat16")
     update = sampled_update(rounded, requests(), Decoding(20, 0.7, (2, 3), for_update=True))
-    assert rounded._kept
+    assert rounded._tape.written
     ours, plain = gradient_of(rounded, update), gradient_of(exact, update)
     assert torch.dist(ours, plain) < 0.05 * plain.norm()
 

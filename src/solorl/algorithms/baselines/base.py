@@ -13,12 +13,14 @@ from solorl.settings import OwnSettings, Settings
 
 @dataclass(frozen=True)
 class Prediction:
-    """Baselines with their diagnostics. An advantage is (reward - value) / scale."""
+    """Baselines with their diagnostics. An advantage is weight * (reward - value) / scale."""
 
     values: Any
     """For each rollout: a number, or one for each sampled token."""
     scales: np.ndarray | None = None
     diagnostics: dict[str, float] = field(default_factory=dict)
+    weights: np.ndarray | None = None
+    """A rollout whose weight is 0 is left out of the update, and costs nothing there."""
 
 
 class Baseline:

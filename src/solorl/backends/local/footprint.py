@@ -44,7 +44,7 @@ def footprint(skeleton: Any, blueprint: Blueprint, settings: LocalOptions, devic
     heads = getattr(config, "num_attention_heads", 0)
     keys = heads and (getattr(config, "num_key_value_heads", None) or heads) * width // heads
     cached = 2 * keys * sum("attention" in kind and "linear" not in kind for kind in kinds)
-    by_layer = settings.gradient_checkpointing or (device.type == "cpu" and settings.reuse_activations)
+    by_layer = settings.gradient_checkpointing or device.type == "cpu"
     activations = (layers * width + 2 * sides / layers if by_layer else sides) * blueprint.trains
     return Footprint(
         count * (2 if narrow else size) + adapter, training, blueprint.longest * size * max(cached, activations)

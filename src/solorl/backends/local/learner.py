@@ -4,6 +4,7 @@ import gc
 import logging
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
@@ -28,7 +29,7 @@ from solorl.engine.selection import choose_engine
 from solorl.engine.tape import Tape
 from solorl.errors import BackendError
 from solorl.models.pretrained import load_tokenizer
-from solorl.records import Datum, Loss, Tokens
+from solorl.records import Datum, Loss
 
 logger = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -51,24 +52,21 @@ class LocalLearner:
         self.weights = {name: weight for name, weight in self.policy.named_parameters() if weight.requires_grad}
         self.optimizer = optimizers.build_optimizer(self.policy, blueprint.optimizer)
         self._initial: Engine | None = None
-        self._kept: tuple[list[tuple[Tokens, Tokens]], Tape | None] | None = None
+        self._tape: Tape | None = None
+        """The activations of the last samples, until the weights change."""
 
     def sample(self, requests: Sequence[Request], decoding: Decoding) -> list[Sample]:
-        return self._within_memory(lambda: self._generate(requests, decoding))
+        should_stop = StopStrings(self._tokenizer, decoding.stop_texts) if decoding.stop_texts else None
 
-    def _generate(
-        self, requests: Sequence[Request], decoding: Decoding, forced: Sequence[Tokens] | None = None
-    ) -> list[Sample]:
-        self._kept = None
-        prompts = [request.prompt_ids for request in requests]
-        tape = self.engine.new_tape(prompts, decoding.max_tokens) if decoding.for_update else None
-        if forced and not tape:
-            return []
-        should_stop = StopStrings(self._tokenizer, decoding.stop_texts) if decoding.stop_texts and not forced else None
-        samples = generate(self.engine, requests, decoding, tape=tape, forced=forced, should_stop=should_stop)
-        if decoding.for_update:
-            self._kept = list(zip(prompts, [sample.sampled_ids for sample in samples], strict=True)), tape
-        return samples
+        def attempt() -> list[Sample]:
+            self._tape = None  # so that its memory is lent again
+            prompts = [request.prompt_ids for request in requests]
+            tape = self.engine.new_tape(prompts, decoding.max_tokens) if decoding.for_update else None
+            samples = generate(self.engine, requests, decoding, tape=tape, should_stop=should_stop)
+            self._tape = tape
+            return samples
+
+        return self._within_memory(attempt)
 
     @cached_property
     def _tokenizer(self) -> Any:
@@ -91,14 +89,14 @@ class LocalLearner:
             self.engine.weights_changed()
 
     def update(self, update: Update) -> UpdateResult:
-        loss, logprobs = self.backward(update)
+        loss, logprobs, budget = self.backward(update)
         if all(values is None for values in logprobs):
             return UpdateResult(0.0, 0.0, logprobs)
         norm, finite = self.step(loss, update.lr)
-        return UpdateResult(loss, norm, logprobs, finite)
+        return UpdateResult(loss, norm, logprobs, finite, (budget,))
 
-    def backward(self, update: Update) -> tuple[float, list[list[float] | None]]:
-        """Set the weights' gradients. Returns the loss, and the log-probabilities of the datums that count."""
+    def backward(self, update: Update) -> tuple[float, list[list[float] | None], int]:
+        """Set the gradients. Returns the loss, the log-probabilities of the datums that count, and the token budget."""
         active = [datum for datum in update.datums if any(datum.advantages)]
 
         def attempt() -> tuple[list[list[float]], float]:
@@ -109,23 +107,18 @@ class LocalLearner:
                 [Scored.of(datum) for datum in active],
                 update.temperature,
                 lambda index, logprobs: datum_loss(update.loss, active[index], logprobs),
-                self._take_tape(update) if active else None,
+                self._tape,
             )
 
-        values, loss = self._within_memory(attempt)
-        self._kept = None
+        own = self.engine.budget
+        if len(update.token_budgets) == 1:
+            self.engine.budget = replace(own, tokens=update.token_budgets[0])
+        try:
+            (values, loss), budget = self._within_memory(attempt), self.engine.budget.tokens
+        finally:
+            self.engine.budget, self._tape = own, None
         each = iter(values)
-        return loss, [next(each) if any(datum.advantages) else None for datum in update.datums]
-
-    def _take_tape(self, update: Update) -> Tape | None:
-        """The activations from sampling the datums. A replay decodes them again, to get the live update's bits."""
-        if update.sampled_with is None:
-            return None
-        if not self._kept or self._kept[0] != [(datum.prompt_ids, datum.sampled_ids) for datum in update.datums]:
-            requests = [Request(datum.prompt_ids, 0) for datum in update.datums]
-            self._generate(requests, update.sampled_with, [datum.sampled_ids for datum in update.datums])
-        kept, self._kept = self._kept, None
-        return kept[1] if kept else None
+        return loss, [next(each) if any(datum.advantages) else None for datum in update.datums], budget
 
     def step(self, loss: float, lr: float) -> tuple[float, bool]:
         """Clip and apply the gradients, unless anything is not finite. Returns their norm, and whether they were."""
@@ -164,7 +157,7 @@ class LocalLearner:
                         "Out of memory on a single sequence. Lower sampling.max_tokens, "
                         "set backend.gradient_checkpointing = true, or use a smaller model."
                     ) from None
-            self._kept = None
+            self._tape = None
             self.engine.budget.halve()
             logger.warning("Out of memory; going on with %d tokens a pass.", self.engine.budget.tokens)
             gc.collect()
@@ -187,7 +180,7 @@ class LocalLearner:
         for name, weight in self.weights.items():
             weight.copy_(saved[name])
         optimizers.load_state(self.optimizer, self.weights, load_file(folder / "optimizer.safetensors"))
-        self._kept = None
+        self._tape = None
         self.engine.weights_changed()
 
     def export(self, folder: Path) -> None:

@@ -15,6 +15,8 @@ def datum_loss(loss: Loss, datum: Datum, logprobs: Tensor) -> Tensor:
     )
     if plugins.is_reference(loss.type):
         return (_own_terms(loss.type, logprobs, sampler_logprobs, advantages) * mask).sum()
+    if loss.type == "cross_entropy":
+        return -(logprobs * advantages).sum()
     log_ratio = (logprobs - sampler_logprobs) * mask
     if loss.type == "gspo":
         # The rollout's ratio with each token's own gradient (GSPO-token). Where a rollout has one advantage this is

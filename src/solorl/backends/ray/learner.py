@@ -15,7 +15,7 @@ from solorl.backends.ray.cluster import CLUSTER
 from solorl.backends.ray.files import pieces
 from solorl.backends.ray.group import WorkerGroup
 from solorl.backends.ray.options import RayOptions
-from solorl.backends.ray.sharding import gather, scatter, shard_datums, shard_prompts, shard_update
+from solorl.backends.ray.sharding import gather, scatter, shard_datums, shard_prompts
 from solorl.backends.settings import Blueprint
 from solorl.errors import ModelLost
 from solorl.models import pretrained
@@ -64,7 +64,7 @@ class RayLearner:
         return self._code[name]
 
     def sample(self, requests: Sequence[Request], decoding: Decoding) -> list[Sample]:
-        shards = shard_prompts([request.prompt_ids for request in requests], decoding, self.workers)
+        shards = shard_prompts([request.prompt_ids for request in requests], self.workers)
         with self._working():
             answers = self.group.each("sample", [(part, decoding) for part in scatter(requests, shards)])
         return list(gather(answers, shards).values())
@@ -76,20 +76,20 @@ class RayLearner:
         return list(gather(answers, shards).values())
 
     def update(self, update: Update) -> UpdateResult:
-        shards = shard_update(update, self.workers)
+        shards = shard_prompts([datum.prompt_ids for datum in update.datums], self.workers)
         with self._working():
+            losses = [replace(update.loss, type=name) for name in self._adopted(update.loss.type)]
             parts = [
-                (replace(update, datums=part, loss=replace(update.loss, type=name)),)
-                for part, name in zip(scatter(update.datums, shards), self._adopted(update.loss.type), strict=True)
+                (replace(update, datums=part, loss=losses[n], token_budgets=update.token_budgets[n : n + 1]),)
+                for n, part in enumerate(scatter(update.datums, shards))
             ]
             # Two calls, so that no worker enters the all-reduce unless all have their gradients.
-            losses, answers, reached = zip(*self.group.each("backward", parts), strict=True)
-            found = gather(answers, shards)
-            logprobs = [found.get(index) for index in range(len(update.datums))]
+            sums, answers, budgets, reached = zip(*self.group.each("backward", parts), strict=True)
+            logprobs = list(gather(answers, shards).values())
             if all(values is None for values in logprobs):
                 return UpdateResult(0.0, 0.0, logprobs)
-            norm, finite = self.group.all("step", set().union(*reached), sum(losses), update.lr)[0]
-        return UpdateResult(sum(losses), norm, logprobs, finite)
+            norm, finite = self.group.all("step", set().union(*reached), sum(sums), update.lr)[0]
+        return UpdateResult(sum(sums), norm, logprobs, finite, budgets)
 
     def save(self, folder: Path) -> None:
         self._fetch("save", folder)

@@ -5,13 +5,14 @@ from collections.abc import Sequence
 from itertools import pairwise
 from typing import TypeVar
 
-from solorl.backends.protocol import Decoding, Update
 from solorl.engine.tree import common_length
 from solorl.records import Datum, Tokens
 
 T = TypeVar("T")
 Shards = list[list[int]]
 """For each worker, the ascending indices of its items. A worker may have none."""
+_USUAL_REPLY = 32
+"""Tokens. It only weighs a worker's number of rollouts against the length of its prompts."""
 
 
 def shard(sequences: Sequence[Tokens], workers: int, growth: int = 0) -> Shards:
@@ -40,20 +41,13 @@ def shard(sequences: Sequence[Tokens], workers: int, growth: int = 0) -> Shards:
     return [sorted(indices) for indices in shards] + [[] for _ in range(workers - len(shards))]
 
 
-def shard_prompts(prompts: Sequence[Tokens], decoding: Decoding, workers: int) -> Shards:
-    return shard(prompts, workers, decoding.max_tokens)
+def shard_prompts(prompts: Sequence[Tokens], workers: int) -> Shards:
+    """For sampling and for the update alike, so that a rollout returns to the worker that has its activations."""
+    return shard(prompts, workers, _USUAL_REPLY)
 
 
 def shard_datums(datums: Sequence[Datum], workers: int) -> Shards:
     return shard([datum.prompt_ids + datum.sampled_ids for datum in datums], workers)
-
-
-def shard_update(update: Update, workers: int) -> Shards:
-    """Fresh rollouts go back to the worker that has their activations. Of others, only those that count are sent."""
-    if update.sampled_with:
-        return shard_prompts([datum.prompt_ids for datum in update.datums], update.sampled_with, workers)
-    active = [index for index, datum in enumerate(update.datums) if any(datum.advantages)]
-    return scatter(active, shard_datums([update.datums[index] for index in active], workers))
 
 
 def scatter(items: Sequence[T], shards: Shards) -> list[list[T]]:

@@ -104,7 +104,7 @@ class Worker:
         device = torch.device("cuda" if self.demand.gpus else "cpu")
         if self.demand.gpus and not torch.cuda.is_available():
             raise InputError(f"backend: torch on {self.name} cannot use its GPU. Install a CUDA build of torch there.")
-        # Divided by the most that could share this node, since a replay must get the same budget wherever it is placed.
+        # Divided by the most that could share this node, so that it samples in the same batches wherever it is placed.
         neighbours = min(self.demand.workers, max(1, int((os.cpu_count() or 1) / self.demand.cpus)))
         memory = settings.memory_gb or total_memory(device) / 3e9 * (self.demand.gpus or 1 / neighbours)
         settings = settings.model_copy(update={"device": device.type, "memory_gb": memory})
@@ -122,11 +122,11 @@ class Worker:
     def logprobs(self, datums: Sequence[Datum], temperature: float, initial: bool) -> list[list[float]]:
         return self.learner.logprobs(datums, temperature, initial) if datums else []
 
-    def backward(self, update: Update) -> tuple[float, list[list[float] | None], set[int]]:
+    def backward(self, update: Update) -> tuple[float, list[list[float] | None], int, set[int]]:
         """Also returns which weights have a gradient."""
         with plugins.pinned():
-            loss, logprobs = self.learner.backward(update)
-        return loss, logprobs, {n for n, weight in enumerate(self.learner.weights.values()) if weight.grad is not None}
+            results = self.learner.backward(update)
+        return *results, {n for n, weight in enumerate(self.learner.weights.values()) if weight.grad is not None}
 
     def step(self, reached: set[int], loss: float, lr: float) -> tuple[float, bool]:
         """A weight that no worker `reached` keeps no gradient, since a zero one would still move it by momentum."""

@@ -21,7 +21,7 @@ ARCH_PREFIX = "solorl/"
 TEMPERATURE = "temperature"
 """A key of `loss_fn_config`: score at this temperature, not at 1."""
 SAMPLED_MAX_TOKENS = "sampled_max_tokens"
-"""A key of `loss_fn_config`: the data is one batch, sampled from these weights with this limit."""
+"""A key of `loss_fn_config`: solorl 0.1.0 sends it beside datums with no advantage, which are left out."""
 PROMPT_LENGTH = "prompt_length"
 """A key of `loss_fn_inputs`, with one number: the prompt's own tokens need no log-probabilities."""
 

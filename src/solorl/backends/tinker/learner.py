@@ -185,22 +185,17 @@ class TinkerLearner:
 
     def _backward(self, update: Update) -> tuple[float, list[list[float] | None]]:
         config, spec, hinted = self._scoring_at(update.temperature), update.loss, self._ours
-        # Our server needs a batch's idle datums too, to decode it again as it was sampled.
-        whole = update.sampled_with if hinted and len(update.datums) <= dialect.LARGEST_BATCH else None
-        if whole:
-            config[dialect.SAMPLED_MAX_TOKENS] = whole.max_tokens
-        sent = {index: datum for index, datum in enumerate(update.datums) if whole or any(datum.advantages)}
-        datums = list(sent.values())
+        datums = [datum for datum in update.datums if any(datum.advantages)]
         if spec.type in dialect.LOSS_INPUTS:
-            if spec.type != "importance_sampling":
+            if spec.type in ("ppo", "cispo"):
                 config |= {"clip_low_threshold": spec.low, "clip_high_threshold": spec.high}
-            data = [to_tinker(d, hinted, logprobs=d.sampler_logprobs, advantages=d.advantages) for d in datums]
+            data = [to_tinker(datum, hinted, **_loss_inputs(spec.type, datum)) for datum in datums]
             output = self._call("forward_backward", data, spec.type, config or None)
             loss, rows = read_loss(output), read_logprobs(output, datums)
         else:
             loss, rows = self._folded_backward(update, datums, config)
-        found = dict(zip(sent, rows, strict=True))
-        return loss, [found[index] if any(datum.advantages) else None for index, datum in enumerate(update.datums)]
+        each = iter(rows)
+        return loss, [next(each) if any(datum.advantages) else None for datum in update.datums]
 
     def _folded_backward(
         self, update: Update, datums: list[Datum], config: dict[str, float]
@@ -210,12 +205,10 @@ class TinkerLearner:
 
         from solorl.backends.local.losses import datum_loss
 
-        active = [datum for datum in datums if any(datum.advantages)]
-        rows = iter(self.logprobs(active, update.temperature))
-        values = [torch.tensor(next(rows) if any(d.advantages) else d.advantages, requires_grad=True) for d in datums]
-        losses = [datum_loss(update.loss, d, row) for d, row in zip(datums, values, strict=True) if any(d.advantages)]
+        values = [torch.tensor(row, requires_grad=True) for row in self.logprobs(datums, update.temperature)]
+        losses = [datum_loss(update.loss, *pair) for pair in zip(datums, values, strict=True)]
         total = torch.stack(losses).double().sum()
-        weights = [(-slope).tolist() for slope in torch.autograd.grad(total, values, materialize_grads=True)]
+        weights = [(-slope).tolist() for slope in torch.autograd.grad(total, values)]
         data = [to_tinker(datum, self._ours, weights=row) for datum, row in zip(datums, weights, strict=True)]
         output = self._call("forward_backward", data, "cross_entropy", config or None)
         logprobs = read_logprobs(output, datums)
@@ -247,6 +240,11 @@ class TinkerLearner:
 
     def close(self, status: Status) -> None:
         self.connection.close(status)
+
+
+def _loss_inputs(loss: str, datum: Datum) -> dict[str, Sequence[float]]:
+    values = {"weights": datum.advantages, "advantages": datum.advantages, "logprobs": datum.sampler_logprobs}
+    return {key: values[key] for key in dialect.LOSS_INPUTS[loss]}
 
 
 def _new_name(kind: str) -> str:

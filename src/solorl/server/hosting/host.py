@@ -16,7 +16,7 @@ from solorl.backends.local.footprint import require_room
 from solorl.backends.local.losses import datum_loss
 from solorl.backends.local.policy import add_lora, choose_device, dtype_name, load_base, packs
 from solorl.backends.local.settings import LocalSettings
-from solorl.backends.protocol import Decoding, Request, Sample
+from solorl.backends.protocol import Request, Sample
 from solorl.backends.settings import Blueprint, OptimizerSettings
 from solorl.backends.stop_strings import StopStrings
 from solorl.backends.tinker.dialect import LORA_ALPHA
@@ -45,12 +45,6 @@ class _Stage:
     version: str = ""
 
 
-@dataclass
-class _Kept:
-    rollouts: list[tuple[Tokens, Tokens]]
-    tape: Tape
-
-
 class Host:
     def __init__(self, model: ModelSettings, settings: LocalSettings) -> None:
         self.settings = settings
@@ -64,7 +58,7 @@ class Host:
         self.dtype = dtype_name(model, self.base)
         self._rounds = model.dtype == "bfloat16"
         self._stages: dict[int, _Stage] = {}
-        self._kept: dict[str, _Kept] = {}
+        self._kept: dict[str, Tape] = {}
         self.path = self._stage(model.lora_rank).engine.path
 
     def _adapted(self, rank: int, seed: int) -> tuple[Any, dict[str, Tensor]]:
@@ -123,9 +117,8 @@ class Host:
         should_stop = StopStrings(self.tokenizer, decoding.stop_texts) if decoding.stop_texts else None
         view: Any = SamplingView(engine, truncated(engine.head, sampling), scored)
         samples = generate(view, requests, decoding, tape=tape, should_stop=should_stop)
-        if tape and not tape.overflowed:
-            rollouts = [(r.prompt_ids, s.sampled_ids) for r, s in zip(requests, samples, strict=True)]
-            self._kept[source.version] = _Kept(rollouts, tape)
+        if tape:
+            self._kept[source.version] = tape
             roomy = psutil.Process().memory_info().rss < total_memory(engine.device) / 2
             self._kept = dict(list(self._kept.items())[-(_TAPES_KEPT if roomy else 1) :])
         return samples, view.prompt_logprobs
@@ -137,14 +130,14 @@ class Host:
             rows = stage.engine.logprobs([Scored(e.inputs, e.targets) for e in examples], scoring.temperature)[0]
             pairs = zip(examples, rows, strict=True)
             return rows, sum(_loss(scoring.loss, example, torch.tensor(row)).item() for example, row in pairs)
-        counts = [not scoring.sampled_max_tokens or any(_strengths(example)) for example in examples]
+        counts = [not scoring.skips_idle or any(_strengths(example)) for example in examples]
         active = [example for example, counted in zip(examples, counts, strict=True) if counted]
         stage.policy.zero_grad()
         rows, loss = stage.engine.logprobs(
             [Scored(example.inputs, example.targets) for example in active],
             scoring.temperature,
             lambda index, logprobs: _loss(scoring.loss, active[index], logprobs),
-            self._take_tape(stage.engine, adapter, scoring),
+            self._kept.pop(adapter.version, None),
         )
         for name, weight in stage.weights.items():
             own, gradient, weight.grad = adapter.weights[name], weight.grad, None
@@ -154,25 +147,11 @@ class Host:
         each = iter(rows)
         return [next(each) if counted else [] for counted in counts], loss
 
-    def _take_tape(self, engine: Engine, adapter: Adapter, scoring: ForwardRequest) -> Tape | None:
-        """A declared batch whose activations are gone is decoded again, so a replay gets the live update's bits."""
-        kept = self._kept.pop(adapter.version, None)
-        rollouts = [(example.prompt_ids, example.targets) for example in scoring.examples]
-        if not scoring.sampled_max_tokens or (kept and kept.rollouts == rollouts):
-            return kept.tape if kept else None
-        requests = [Request(prompt, 0) for prompt, _ in rollouts]
-        decoding = Decoding(scoring.sampled_max_tokens, scoring.temperature, ())
-        if tape := engine.new_tape([prompt for prompt, _ in rollouts], decoding.max_tokens):
-            generate(engine, requests, decoding, tape=tape, forced=[sampled for _, sampled in rollouts])
-        return tape
-
 
 def _strengths(example: Example) -> tuple[float, ...]:
     return example.values.get("weights") or example.values["advantages"]
 
 
 def _loss(loss: Loss, example: Example, logprobs: Tensor) -> Tensor:
-    if loss.type == "cross_entropy":
-        return -(logprobs.new_tensor(example.values["weights"]) * logprobs).sum()
-    mask, values = (1,) * len(example.targets), example.values
-    return datum_loss(loss, Datum((), example.targets, mask, values["logprobs"], values["advantages"]), logprobs)
+    mask, sampler_logprobs = (1,) * len(example.targets), example.values.get("logprobs", (0.0,) * len(example.targets))
+    return datum_loss(loss, Datum((), example.targets, mask, sampler_logprobs, _strengths(example)), logprobs)

@@ -29,7 +29,7 @@ _SIGNATURES = {
     "attend": "ippppp",
     "attend_backward": "ippppppi",
     "normalize": "iiippdpp",
-    "gate": "iiippippp",
+    "gate": "iiippiddppp",
     "rotate": "iiiipiiippip",
 }
 _TYPES = {"i": ctypes.c_int64, "p": ctypes.c_void_p, "d": ctypes.c_double}

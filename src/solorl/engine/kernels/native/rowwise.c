@@ -49,6 +49,7 @@ typedef struct {
     i64 rows, width;
     const float *gates, *ups;
     i64 step;
+    float linear, cubic;
     const float *to_out;
     float *result, *to_ups;
 } Gate;
@@ -59,21 +60,22 @@ static void gate_rows(const void *job, i64 task) {
         for (i64 i = 0; i < g.width; i += LANES) {
             i64 left = g.width - i, place = row * g.width + i;
             floats x = load(g.gates + row * g.step + i, left), up = load(g.ups + row * g.step + i, left);
-            floats sigmoid = 1 / (1 + exponential(-x));
+            floats bend = g.cubic * x * x, sigmoid = 1 / (1 + exponential(-x * (g.linear + bend)));
             if (!g.to_out) {
                 store(g.result + place, x * sigmoid * up, left);
                 continue;
             }
             floats slope = load(g.to_out + place, left) * sigmoid;
-            store(g.result + place, slope * up * (1 + x * (1 - sigmoid)), left);
+            store(g.result + place, slope * up * (1 + x * (g.linear + 3 * bend) * (1 - sigmoid)), left);
             store(g.to_ups + place, slope * x, left);
         }
 }
 
-/* silu(gates) * ups, whose rows are `step` apart. Given `to_out`, the result is the gates' gradient. */
-void gate(i64 threads, i64 rows, i64 width, const float *gates, const float *ups, i64 step, const float *to_out,
-          float *result, float *to_ups) {
-    Gate job = {rows, width, gates, ups, step, to_out, result, to_ups};
+/* x * sigmoid(linear * x + cubic * x^3) * ups, for x in `gates`. The rows of both are `step` apart. Given `to_out`, the
+ * result is the gates' gradient. */
+void gate(i64 threads, i64 rows, i64 width, const float *gates, const float *ups, i64 step, double linear, double cubic,
+          const float *to_out, float *result, float *to_ups) {
+    Gate job = {rows, width, gates, ups, step, linear, cubic, to_out, result, to_ups};
     share(threads, parts_of(rows, ROWS_IN_TASK), gate_rows, &job);
 }
 

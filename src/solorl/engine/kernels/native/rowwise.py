@@ -1,6 +1,7 @@
 """Stand-ins for a decoder layer's norms, gated activation and rotary positions, by `rowwise.c`."""
 
 import inspect
+import math
 from collections.abc import Callable, Iterator
 from functools import partial
 from types import FunctionType, MethodType
@@ -13,17 +14,33 @@ from transformers.activations import ACT2FN
 from solorl.engine.kernels.native.library import address, library
 
 _ROTARY = "apply_rotary_pos_emb"
+_ROOT = math.sqrt(8 / math.pi)
+Curve = tuple[float, float]
+"""Of an activation x * sigmoid(a * x + b * x^3): its a and b."""
+SILU, GELU_TANH = (1.0, 0.0), (_ROOT, 0.044715 * _ROOT)
+_CURVES = {type(ACT2FN["silu"]): SILU, type(ACT2FN["gelu_pytorch_tanh"]): GELU_TANH}
+
+
+def _curve_of(module: Any) -> Curve | None:
+    """None unless the module is a gated MLP with an activation that the kernel has."""
+    gated = hasattr(module, "gate_proj") or hasattr(module, "gate_up_proj")
+    return next((_CURVES[type(child)] for child in module.children() if gated and type(child) in _CURVES), None)
+
+
+def rounds_rows_alike(layer: Any) -> bool:
+    """Whether a token's bits are the same in any batch. Torch rounds most activations differently at a tensor's end."""
+    return bool(_curve_of(layer.mlp)) or any(type(each) is type(ACT2FN["gelu_new"]) for each in layer.mlp.children())
 
 
 def stand_ins(layer: Any) -> Iterator[tuple[Any, Callable]]:
     """The modules of a layer that have a faster `forward`, each with it."""
     for module in layer.modules():
         name, own = type(module).__name__, inspect.unwrap(type(module).forward)
-        if name.endswith("RMSNorm") and not module.weight.requires_grad:
-            gain = (module.weight + 1 if name.startswith("Gemma") else module.weight).contiguous()
-            yield module, partial(normalize, gain, module.eps if hasattr(module, "eps") else module.variance_epsilon)
-        elif hasattr(module, "gate_proj") and type(getattr(module, "act_fn", None)) is type(ACT2FN["silu"]):
-            yield module, partial(_gated, module.gate_proj, module.up_proj, module.down_proj)
+        if name.endswith("RMSNorm"):
+            epsilon = module.eps if hasattr(module, "eps") else module.variance_epsilon
+            yield module, partial(_normalized, module.weight, name.startswith("Gemma"), epsilon)
+        elif curve := _curve_of(module):
+            yield module, partial(_gated, module, curve)
         elif _ROTARY in own.__code__.co_names:
             # The model's own code, with one name bound anew. Patching its module would change every other model too.
             rebound = FunctionType(
@@ -41,15 +58,21 @@ def normalize(gain: Tensor, epsilon: float, inputs: Tensor) -> Tensor:
     return _run(_Normalize, gain, epsilon, inputs.contiguous())
 
 
-def gate(gates: Tensor, ups: Tensor) -> Tensor:
-    """Both [1, rows, width] -> silu(gates) * ups."""
+def _normalized(weight: Tensor, plus_one: bool, epsilon: float, inputs: Tensor) -> Tensor:
+    return normalize(weight + 1 if plus_one else weight.contiguous(), epsilon, inputs)
+
+
+def gate(gates: Tensor, ups: Tensor, curve: Curve = SILU) -> Tensor:
+    """Both [1, rows, width] -> activation(gates) * ups."""
     if gates.stride()[1:] != ups.stride()[1:] or gates.stride(2) != 1:
         gates, ups = gates.contiguous(), ups.contiguous()
-    return _run(_Gate, gates, ups)
+    return _run(_Gate, gates, ups, curve)
 
 
-def _gated(gate_layer: Any, up_layer: Any, down_layer: Any, inputs: Tensor) -> Tensor:
-    return down_layer(gate(gate_layer(inputs), up_layer(inputs)))
+def _gated(mlp: Any, curve: Curve, inputs: Tensor) -> Tensor:
+    joined = hasattr(mlp, "gate_up_proj")
+    gates, ups = mlp.gate_up_proj(inputs).chunk(2, -1) if joined else (mlp.gate_proj(inputs), mlp.up_proj(inputs))
+    return mlp.down_proj(gate(gates, ups, curve))
 
 
 def rotate(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
@@ -82,32 +105,37 @@ class _Normalize(torch.autograd.Function):
         (gain, inputs), gradient = ctx.saved_tensors, gradient.contiguous()
         out = torch.empty_like(inputs)
         library().normalize(*_Normalize.arguments(gain, ctx.epsilon, inputs), address(gradient), address(out))
-        return None, None, out
+        if not ctx.needs_input_grad[0]:
+            return None, None, out
+        unscaled = _Normalize.compute(torch.ones_like(gain), ctx.epsilon, inputs)
+        return unscaled.mul_(gradient).flatten(0, -2).sum(0), None, out
 
 
 class _Gate(torch.autograd.Function):
     @staticmethod
-    def arguments(gates: Tensor, ups: Tensor) -> tuple[int, ...]:
+    def arguments(gates: Tensor, ups: Tensor, curve: Curve) -> tuple[float, ...]:
         _, rows, width = gates.shape
         assert ups.shape == (1, rows, width)
-        return torch.get_num_threads(), rows, width, address(gates), address(ups), gates.stride(1)
+        return torch.get_num_threads(), rows, width, address(gates), address(ups), gates.stride(1), *curve
 
     @staticmethod
-    def compute(gates: Tensor, ups: Tensor) -> Tensor:
+    def compute(gates: Tensor, ups: Tensor, curve: Curve) -> Tensor:
         out = gates.new_empty(gates.shape)
-        library().gate(*_Gate.arguments(gates, ups), None, address(out), None)
+        library().gate(*_Gate.arguments(gates, ups, curve), None, address(out), None)
         return out
 
     @staticmethod
-    def forward(ctx: Any, gates: Tensor, ups: Tensor) -> Tensor:
+    def forward(ctx: Any, gates: Tensor, ups: Tensor, curve: Curve) -> Tensor:
+        ctx.curve = curve
         ctx.save_for_backward(gates, ups)
-        return _Gate.compute(gates, ups)
+        return _Gate.compute(gates, ups, curve)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Any:
         tensors = gradient.contiguous(), gradient.new_empty(gradient.shape), gradient.new_empty(gradient.shape)
-        library().gate(*_Gate.arguments(*ctx.saved_tensors), *map(address, tensors))
-        return tensors[1:]
+        gates, ups = ctx.saved_tensors
+        library().gate(*_Gate.arguments(gates, ups, ctx.curve), *map(address, tensors))
+        return *tensors[1:], None
 
 
 class _Rotate(torch.autograd.Function):

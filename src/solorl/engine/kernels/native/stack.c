@@ -98,7 +98,7 @@ void run_stack(const Pass *p) {
             p->hidden);
         normalize(p->threads, rows, width, p->hidden, layer->mlp_gain, p->epsilon, 0, p->narrow);
         next = projected(p, index, MLP_IN, layer->mlp_in, p->narrow, p->wide);
-        gate(p->threads, rows, inner, next, next + inner, 2 * inner, 0, p->other, 0);
+        gate(p->threads, rows, inner, next, next + inner, 2 * inner, 1, 0, 0, p->other, 0);
         project(p->threads, layer->mlp_out, rows, p->other, p->lowered, p->narrow);
         Place out = place(p, index, OUTPUT, width, p->hidden);
         add(p->threads, rows, width, p->hidden, p->narrow, out.data);

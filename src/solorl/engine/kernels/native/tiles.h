@@ -95,7 +95,8 @@ static void multiply_whole(const Tile *tile, i64 rows, int kind) {
     switch (rows) {
         SHAPE(1)
         SHAPE(2)
-        SHAPE(3) SHAPE(4) SHAPE(5) SHAPE(6)
+        SHAPE(3)
+        SHAPE(4) SHAPE(5) SHAPE(6)
 #if ROWS > 6
             SHAPE(7) SHAPE(8) SHAPE(9) SHAPE(10) SHAPE(11) SHAPE(12)
 #endif

@@ -1,0 +1,108 @@
+"""The source of reinforcement learning: draw problems, sample and grade episodes, and subtract a baseline."""
+
+import copy
+import math
+import time
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from solorl import progress
+from solorl.algorithms.datums import compute_advantages, graded, make_datums
+from solorl.algorithms.schedules import rate_factor
+from solorl.engine.tree import count_nodes
+from solorl.records import Datum, Reply, Rollout, Score, derive_seed
+from solorl.store.journal import Batch, Journal
+from solorl.training.episodes import run_episodes
+from solorl.training.metrics import rollout_metrics
+from solorl.training.sampling import JournalledSampler
+from solorl.training.session import Session
+from solorl.training.setup import Setup
+
+
+class RolloutSource:
+    def __init__(self, setup: Setup, journal: Journal, session: Session) -> None:
+        self.setup, self.journal, self.session = setup, journal, session
+        self.baseline, self.curriculum = setup.new_baseline(), setup.new_curriculum()
+        self.memory = self.baseline.memory
+
+    def prepare(self, step: int) -> Batch:
+        recipe, started = self.setup.recipe, time.monotonic()
+        sampler = JournalledSampler(self.session, self.journal, step, self.setup.decoding, recipe.strict)
+        draws, prompts = _Draws(self.setup, sampler), recipe.rollouts // recipe.group_size
+        with progress.phase("sampling and grading"):
+            rollouts = recipe.curriculum.collect(self.curriculum, prompts, recipe.group_size, draws.roll)
+        advantages, diagnostics = compute_advantages(self.baseline, rollouts)
+        datums = make_datums(rollouts, advantages, recipe.loss, self._initial_logprobs(rollouts))
+
+        groups, optimizer = {rollout.group for rollout in rollouts}, recipe.optimizer
+        costs = {
+            "computed_tokens": draws.computed_tokens,
+            "sample_seconds": sampler.seconds,
+            "grade_seconds": draws.grade_seconds,
+            "seconds": time.monotonic() - started - sampler.waited_seconds + sampler.seconds,
+        }
+        return Batch(
+            step=step,
+            datums=datums,
+            loss=recipe.loss.spec,
+            temperature=recipe.sampling.temperature,
+            lr=optimizer.lr * rate_factor(step, optimizer.warmup_steps, optimizer.decay, self.setup.decay_steps),
+            updates=recipe.loss.updates_per_batch if any(any(datum.advantages) for datum in datums) else 0,
+            rollouts=rollouts,
+            discarded=[rollout for rollout in draws.spent if rollout.group not in groups],
+            source_state={"curriculum": copy.deepcopy(self.curriculum.state)},
+            metrics=rollout_metrics(rollouts, draws.spent) | _finite(diagnostics) | costs,
+            lost_rollouts=sampler.lost_rollouts,
+        )
+
+    def observe(self, batch: Batch) -> None:
+        self.curriculum.state = copy.deepcopy(batch.source_state["curriculum"])
+        if rollouts := graded(batch.rollouts):
+            self.baseline.observe(rollouts)
+
+    def _initial_logprobs(self, rollouts: Sequence[Rollout]) -> list[list[float]] | None:
+        if not self.setup.recipe.loss.kl_penalty:
+            return None
+        bare, temperature = [Datum.of(rollout, ()) for rollout in rollouts], self.setup.recipe.sampling.temperature
+        with progress.phase("scoring for the KL penalty"):
+            return self.session.call(lambda learner: learner.logprobs(bare, temperature, initial=True))
+
+
+class _Draws:
+    """Answers a curriculum's calls for rollouts in one step, and counts what they cost."""
+
+    def __init__(self, setup: Setup, sampler: JournalledSampler) -> None:
+        self.setup, self.sampler, self.step = setup, sampler, sampler.step
+        self.spent: list[Rollout] = []
+        self.computed_tokens, self.grade_seconds = 0, 0.0
+        self._samples_of, self._groups = Counter[str](), 0
+
+    def roll(self, indices: Sequence[int], samples: int) -> list[list[Rollout]]:
+        setup, episodes = self.setup, []
+        for index in indices:
+            prompt = setup.task.prompt(setup.task.train[index])
+            for _ in range(samples):
+                seed = derive_seed(setup.recipe.seed, self.step, prompt.problem.id, self._samples_of[prompt.problem.id])
+                episodes.append(setup.new_episode(prompt, seed, self._groups))
+                self._samples_of[prompt.problem.id] += 1
+            self._groups += 1
+        played = run_episodes(episodes, self.sampler, self._grade, setup.task, setup.limits, self.step)
+        rollouts = [replace(rollout, policy_step=self.step - 1) for rollout in played]
+        self.spent += rollouts
+        self.computed_tokens += count_nodes([r.prompt_ids + r.sampled_ids[:-1] for r in rollouts])
+        return [rollouts[start : start + samples] for start in range(0, len(rollouts), samples)]
+
+    def _grade(self, replies: list[Reply]) -> list[Score]:
+        started = time.monotonic()
+        scores = self.setup.task.rewards.score(replies, self.step - 1, self.setup.recipe.steps)
+        self.grade_seconds += time.monotonic() - started
+        return scores
+
+
+def _finite(diagnostics: dict[str, float | None]) -> dict[str, float | None]:
+    """As JSON can hold them: a user's baseline may give NumPy's numbers, and a huge reward makes variances overflow."""
+    numbers = {key: value.item() if isinstance(value, np.generic) else value for key, value in diagnostics.items()}
+    return {key: value if value is not None and math.isfinite(value) else None for key, value in numbers.items()}
