@@ -163,6 +163,20 @@ def test_the_text_of_an_option_stands_for_its_letter(reference):
     assert [score.reward for score in rewards("choice").score(replies)] == [0, 1, 0]
 
 
+@pytest.mark.parametrize(
+    ("term", "reference"),
+    [
+        *(("choice", reference) for reference in ("Lima", "12", '["A", "C"]', "AC", r"\textbf{(C) }12", "['B']")),
+        *(("first_integer", reference) for reference in ("(40)", "['40']", "$(1,250)")),
+        *(("math", reference) for reference in ("(40)", "['40']", "np.sqrt(3)", "(C) 12", '["a", "b"]', "80-")),
+        ("exact", '["New York"]'),
+    ],
+)
+def test_a_stored_form_that_can_be_paid_passes_its_own_ideal_reply(term, reference):
+    scorer, problem = rewards(term), Problem("p", "Which? (A) Quito (B) Lima (C) 12", reference)
+    assert scorer.score([Reply(problem, scorer.ideal_reply(problem))])[0].correct == 1
+
+
 def test_think_pays_for_a_thought_in_any_familys_marks():
     for text in ("[THINK]3*5[/THINK]15", "<|channel|>analysis<|message|>3*5<|end|><|channel|>final<|message|>15"):
         assert list(score(rewards("think"), text).terms.values())[:2] == [1, 2]

@@ -2,10 +2,10 @@
 
 import re
 import unicodedata
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 from solorl.errors import InputError
-from solorl.records import Problem, Reply
+from solorl.records import Reply
 from solorl.tasks.grading import judge, reference_answer
 from solorl.tasks.grading.box_lists import boxed_answer
 from solorl.tasks.grading.boxes import MAX_ANSWER
@@ -48,8 +48,11 @@ def _stated(text: str) -> str:
 
 def _choice(reply: Reply) -> Outcome:
     reference = reference_answer(reply.problem.reference) or ""
-    expected = _right_options(", ".join(listed_strings(reference) or [reference]), reply.problem)
-    prediction = chosen_options(split_thought(reply.text, reply.thinking).said, numbered=expected.isdigit())
+    options = offered_options("\n".join(turn["content"] for turn in reply.problem.messages))
+    said, expected = split_thought(reply.text, reply.thinking).said, _right_options(_unlisted(reference), options)
+    prediction = chosen_options(said, numbered=expected.isdigit())
+    if expected and not (prediction or "").isalpha():
+        prediction = _option_with_text(_stated(said), options) or prediction
     if expected and not (prediction or "").isalpha() and read_labelled(normalize(reference[:MAX_ANSWER])):
         result = judge(reply.text, reference, reply.thinking)  # The option's value picks it as well as its letter.
         return Outcome(float(result.correct), result.correct, result.prediction, result.error)
@@ -57,13 +60,22 @@ def _choice(reply: Reply) -> Outcome:
     return Outcome(float(correct), correct, prediction)
 
 
-def _right_options(reference: str, problem: Problem) -> str:
+def _unlisted(text: str) -> str:
+    return ", ".join(listed_strings(text) or [text])
+
+
+def _right_options(reference: str, options: Mapping[str, str]) -> str:
     """Those that the reference names, or else the one whose text it is."""
     named = named_options(reference) or ""
-    if named.isalpha() or not (options := offered_options("\n".join(turn["content"] for turn in problem.messages))):
+    if named.isalpha() or not options:
         return named
-    letters = [letter for letter, text in options.items() if _phrase(text).casefold() == _phrase(reference).casefold()]
-    return letters[0] if len(letters) == 1 and not may_be_index(reference, options) else ""
+    return _option_with_text(reference, options) or ""
+
+
+def _option_with_text(text: str, options: Mapping[str, str]) -> str | None:
+    wanted = _phrase(text).casefold()
+    letters = [letter for letter, offered in options.items() if _phrase(offered).casefold() == wanted]
+    return letters[0] if len(letters) == 1 and not may_be_index(wanted, options) else None
 
 
 def _integer(text: str) -> str | None:
@@ -98,5 +110,7 @@ def regex(pattern: str | None) -> Builtin:
 
 
 EXACT = Builtin(_matcher(_stated, _phrase), judges=True, ideal=str)
-CHOICE = Builtin(_choice, judges=True, ideal="Answer: {}".format)
-FIRST_INTEGER = Builtin(_matcher(_first_integer, _integer), judges=True, ideal="The answer is {}".format)
+CHOICE = Builtin(_choice, judges=True, ideal=lambda answer: f"Answer: {_unlisted(answer)}")
+FIRST_INTEGER = Builtin(
+    _matcher(_first_integer, _integer), judges=True, ideal=lambda answer: f"The answer is {signed(_unlisted(answer))}"
+)
