@@ -54,7 +54,7 @@ KEYS = {
     "task": (
         "rewards reward_weights reward_regex eval_reward prompt_column answer_column id_column skip_invalid "
         "encoding delimiter decimal sheet name type train eval train_size eval_size system examples "
-        "instruction prefill thinking template reward_seconds reward_retries"
+        "instruction prefill thinking template adapt_prompts reward_seconds reward_retries"
     ),
     "sampling": "max_tokens temperature stop",
     "baseline": "type bandwidth window correct_drift shrinkage leave_one_out std_scaling mean_scaling tau per_token",

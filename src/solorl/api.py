@@ -171,6 +171,7 @@ def _fixed(out: Folder) -> Path:
 
 
 def _noted(setup: Setup) -> Setup:
+    logger.info("%s", setup.task.introduction())
     for note in setup.task.notes:
         logger.warning(note)
     return setup

@@ -63,6 +63,27 @@ def test_a_template_shows_the_joined_prompt_and_a_bad_one_is_named(run):
     shown = run(content, "task.template={Body} {Question}").stdout
     assert "prompt from 'Body', 'Question', answer from 'Answer'" in shown
     assert "Tom has 3. How many?" in shown
-    assert "does not see 'Body'; task.template joins columns" in run(content).stdout
+    assert "'Body' holds text that is not in the prompt" in run(content, "--prompt-column", "Question").stdout
     with pytest.raises(InputError, match=r"task\.template: the \{ at character 1 has no partner"):
         run(content, "task.template={Body {Question}")
+
+
+def test_a_recipe_shows_whole_prompts_in_the_models_template_and_what_is_wrong(tiny_model, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    long = "Count on. " * 60
+    Path("a.csv").write_text(f"question,answer,hint\n{long}End?,2.5,think of two halves\nNext?,3,\n")
+    Path("r.toml").write_text(f"model.name = '{tiny_model}'\ntask = {{ train = 'a.csv', eval = 'a.csv' }}\n")
+    app = typer.Typer()
+    app.command()(data)
+    arguments = ["r.toml", "task.rewards=first_integer", "task.prefill=It is"]
+    shown = CliRunner().invoke(app, arguments, catch_exceptions=False).stdout
+    assert f"  | {long}End?<|im_end|>\n  | <|im_start|>assistant\n  | It is\n  reference  2.5" in shown
+    assert "row 2: the column 'hint' holds text" in shown
+    assert "row 2: no reply can be paid" in shown
+    lines = CliRunner().invoke(app, [*arguments, "--json"], catch_exceptions=False).stdout.splitlines()
+    assert json.loads(lines[1])["text"] == "<|im_start|>user\nNext?<|im_end|>\n<|im_start|>assistant\nIt is"
+
+
+def test_json_holds_a_rows_system_prompt(run):
+    line = json.loads(run("system,question,answer\nBe brief.,Q,1\n", "--json").stdout)
+    assert [message["content"] for message in line["prompt"]] == ["Be brief.", "Q"]

@@ -33,6 +33,7 @@ def run_experiment(recipe: Recipe, folder: Path, context: Context) -> dict[str, 
     stored = folders.inspect(folder, "experiment")
     with progress.phase("reading the task and the model's files"):
         plan = make_plan(recipe)
+    logger.info("%s", next(iter(plan.setups.values()))[0].task.introduction())
     for note in dict.fromkeys(note for runs in plan.setups.values() for note in runs[0].task.notes):
         logger.warning(note)
     # Seed by seed, so that an experiment that is stopped early has tried every arm.

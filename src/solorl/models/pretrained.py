@@ -1,9 +1,10 @@
 """Configurations, tokenizers and weights from the hub or a folder. No code that comes with a model is ever run."""
 
 import functools
+import json
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -38,11 +39,24 @@ def _loading(key: str, name: str) -> Iterator[Any]:
     except SolorlError:
         raise
     except Exception as error:
+        if pointer := _lfs_pointer(Path(name)):
+            advice = "Run `git lfs install` and `git lfs pull` in its folder, or download the model again."
+            raise InputError(f"{key}: {pointer} is a Git LFS pointer and not the file itself. {advice}") from error
         reason = (str(error).strip().splitlines() or [type(error).__name__])[0]
         raise InputError(
             f"{key}: cannot load '{name}' as a folder or a hub model ({reason}) "
             "Check the spelling, the files and, for a private model, HF_TOKEN."
         ) from error
+
+
+def _lfs_pointer(path: Path) -> Path | None:
+    """A file that a model needs, of which a clone without Git LFS has left only the address."""
+    order = (".json", ".model", ".txt", ".safetensors", ".bin", ".pt")
+    with suppress(OSError):
+        for file in [file for end in order for file in sorted(path.glob(f"*{end}"))] or [path]:
+            if file.stat().st_size < 1024 and file.read_bytes().startswith(b"version https://git-lfs"):
+                return file
+    return None
 
 
 def load_config(settings: ModelSettings) -> Any:
@@ -84,6 +98,18 @@ def load_tokenizer(settings: ModelSettings) -> Any:
     if len(tokenizer) <= len(tokenizer.all_special_ids):
         raise InputError(f"{key}: {name} has no tokenizer files. Save them there, or set model.tokenizer.")
     return tokenizer
+
+
+def processor_template(settings: ModelSettings) -> str | None:
+    """The chat template that a checkpoint keeps for its processor, where the tokenizer does not look."""
+    key, name = ("model.tokenizer", settings.tokenizer) if settings.tokenizer else ("model.name", settings.name)
+    with _loading(key, name) as transformers:
+        for file in ("chat_template.json", "processor_config.json"):
+            with suppress(OSError):
+                path = Path(transformers.utils.cached_file(name, file))
+                if isinstance(template := json.loads(path.read_bytes()).get("chat_template"), str):
+                    return template
+    return None
 
 
 @contextmanager

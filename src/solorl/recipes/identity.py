@@ -10,6 +10,7 @@ from solorl import plugins
 from solorl.errors import InputError
 from solorl.recipes.recipe import Recipe
 from solorl.settings import Settings
+from solorl.tasks.adaptations import ADAPTATIONS, IDENTITY_KEY
 
 LATER_KEYS: dict[str, Any] = {"baseline.mean_scaling": False, "sampling.stop": []}
 """The keys since 0.1.0 that change results, each with the JSON value that means the behaviour from before it.
@@ -17,9 +18,12 @@ LATER_KEYS: dict[str, Any] = {"baseline.mean_scaling": False, "sampling.stop": [
 At that value a key is left out of the identity, and an identity that lacks the key has that value. A key's default
 may change, but its value here never does.
 """
-UNHASHED_KEYS: frozenset[str] = frozenset({"task.template", "task.reward_seconds", "task.reward_retries"})
+UNHASHED_KEYS: frozenset[str] = frozenset(
+    {"task.template", "task.adapt_prompts", "task.reward_seconds", "task.reward_retries"}
+)
 """The keys since 0.1.0 that change no result, or do so only through something that is hashed, such as the problems."""
 
+_UNADAPTED = "task.adapt_prompts"
 _TABLES = ("model", "sampling", "baseline", "curriculum", "loss", "optimizer")
 
 
@@ -55,10 +59,22 @@ def changes(stored: Mapping[str, Any], current: Mapping[str, Any]) -> dict[str, 
     """What differs, in words, by key. A key that only one side has is a later key, or came with another type."""
     before, after = {**LATER_KEYS, **stored}, {**LATER_KEYS, **current}
     differing = [key for key in before if key in after and before[key] != after[key]]
-    return {key: f"{key} was {before[key]!r:.150} and is now {after[key]!r:.150}" for key in differing}
+    changed = {key: f"{key} was {before[key]!r:.150} and is now {after[key]!r:.150}" for key in differing}
+    then, now = stored.get(IDENTITY_KEY, []), current.get(IDENTITY_KEY, [])
+    if now and not then:
+        changed[_UNADAPTED] = " and ".join(ADAPTATIONS[name] for name in now)
+    elif then and not now:
+        changed[IDENTITY_KEY] = "its prompts were adapted (task.adapt_prompts), and now are not"
+    return changed
 
 
 def refuse_changes(folder: Path, changed: dict[str, str]) -> None:
+    if _UNADAPTED in changed:
+        raise InputError(
+            f"{folder} was started with prompts that were not adapted, as in solorl 0.1.0, and now "
+            f"{changed[_UNADAPTED]}. Its results stay readable. Set task.adapt_prompts = false to resume it as it "
+            "began, or choose another --out."
+        )
     if changed:
         advice = "Undo that to resume it, or choose another --out."
         if [*changed] == ["optimizer.decay_steps"]:

@@ -1,7 +1,7 @@
 """Between messages and token ids. Whatever a message holds stays text."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from datetime import date
 from typing import Any
 
@@ -9,18 +9,27 @@ from solorl.errors import InputError
 from solorl.records import Message, Tokens, fingerprint
 from solorl.tasks.grading.thoughts import opens_thought
 from solorl.tasks.special_tokens import unspoken_ids
+from solorl.tasks.turns import GUARD, Turns, placeholder
 
 # Some templates print today's date, which would give a resumed run other prompts.
 _TEMPLATE_DATE = date(2025, 1, 1)
 _TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 _THINK_TAGS = ("<think>", "</think>")
-_GUARD = "\U0010fffd"
-_GUARDED = re.compile(f"{_GUARD}([0-9]+){_GUARD}")
+_GUARDED = re.compile(f"{GUARD}([0-9]+){GUARD}")
+_CALL_ARGUMENTS = re.compile(
+    r"conversations?|messages|chat_template|add_generation_prompt|continue_final_message|tokenize(r_kwargs)?|padding"
+    r"|truncation|max_length|return_\w+|self"
+)
+"""Arguments of `apply_chat_template` itself, which data may not set."""
 
 
 class Chat:
-    def __init__(self, tokenizer: Any, thinking: bool | None = None, default_system: bool = True) -> None:
-        self.tokenizer = tokenizer
+    def __init__(
+        self, tokenizer: Any, thinking: bool | None = None, default_system: bool = True, adapt: bool = True
+    ) -> None:
+        self.tokenizer, self._adapt = tokenizer, adapt
+        self.adaptations: set[str] = set()
+        """The `ADAPTATIONS` that the prompts so far have needed."""
         template = tokenizer.get_chat_template() if tokenizer.chat_template else ""
         self._template = _TODAY.sub(lambda call: call[1] + _TEMPLATE_DATE.strftime(call[2]) + call[1], template)
         self._options = {} if thinking is None else {"enable_thinking": thinking}
@@ -31,27 +40,69 @@ class Chat:
         # DeepSeek's role markers, among others, are not declared special.
         markers = {index: token.content for index, token in added.items() if _is_marker(token.content, template)}
         self._control = {index: text for index, text in (special | markers).items() if text not in _THINK_TAGS}
-        longest_first = sorted({*self._control.values(), _GUARD}, key=lambda text: (-len(text), text))
+        longest_first = sorted({*self._control.values(), GUARD}, key=lambda text: (-len(text), text))
         self._control_text = re.compile("(" + "|".join(map(re.escape, longest_first)) + ")")
         self._needs_bos = tokenizer.encode("a")[:1] == [tokenizer.bos_token_id]
-        self._unwanted = "" if default_system or not template else self._default_system_block()
+        self._turns = Turns(self._apply, tokenizer.bos_token or "", self._control.values())
+        self._dropped: dict[tuple[str, ...], list[int]] = {}
+        self._as_parts = False
+        if adapt and template and self._turns.dropped(["user"]):
+            self._as_parts = True  # A processor's template may look for text only among a message's parts.
+            self.adaptations.add("folded")
+        self._unwanted = "" if default_system or not template else self._turns.default_system_block()
+
+    def end_of_turn(self) -> list[int]:
+        """The control tokens with which the template closes a reply."""
+        by_text = {text: index for index, text in self._control.items()}
+        return [by_text[text] for text in self._turns.closing_tokens()] if self._template else []
+
+    def is_rendered(self, messages: Sequence[Message]) -> bool:
+        """Whether the one message is a prompt to which this template was applied already."""
+        alone = self._adapt and bool(self._template) and len(messages) == 1
+        return alone and self._turns.is_rendered(messages[0]["content"])
+
+    def opening(self, messages: Sequence[Message]) -> str | None:
+        """The start of the reply, if the messages end with one."""
+        continued = self._adapt and len(messages) > 1 and messages[-1]["role"] == "assistant"
+        return messages[-1]["content"] if continued else None
+
+    def ignores(self, option: str) -> bool:
+        return option not in self._template
 
     def identity(self) -> dict[str, str]:
         probe = self.tokenizer.encode("The sunset at 19:45,\n  naïve café? 数学 $\\frac{12345}{6}$")
         vocabulary = fingerprint([self.tokenizer.get_vocab(), probe])
         return {"model.tokenizer": vocabulary, "model.chat_template": fingerprint(self.tokenizer.chat_template)}
 
-    def encode(self, messages: Sequence[Message], prefill: str = "") -> tuple[Tokens, bool]:
-        """The prompt's ids, and whether the template leaves a thought open before the prefill."""
+    def encode(
+        self, messages: Sequence[Message], prefill: str = "", options: Mapping[str, Any] | None = None
+    ) -> tuple[Tokens, bool]:
+        """The prompt's ids, and whether the template leaves a thought open. `options` are for the template."""
         guarded: list[str] = []
 
-        def guard(match: re.Match[str]) -> str:
+        def hide(match: re.Match[str]) -> str:
             guarded.append(match[0])
-            return f"{_GUARD}{len(guarded) - 1}{_GUARD}"
+            return placeholder(len(guarded) - 1)
 
-        text = self._render([{**m, "content": self._control_text.sub(guard, m["content"])} for m in messages])
+        def guard(value: Any) -> Any:
+            if isinstance(value, dict):
+                return {guard(key): guard(item) for key, item in value.items()}
+            if isinstance(value, list):
+                return [*map(guard, value)]
+            return self._control_text.sub(hide, value) if isinstance(value, str) else value
+
+        if (opening := self.opening(messages)) is not None:
+            self.adaptations.add("continued")
+            messages = messages[:-1]
+        if opening is None and self.is_rendered(messages):
+            self.adaptations.add("rendered")
+            text = self._turns.opened(messages[0]["content"])
+        else:
+            text = self._render([{**m, "content": guard(m["content"])} for m in messages], guard(dict(options or {})))
         thinking = bool(self._template) and opens_thought(text)
-        text += prefill
+        if thinking and opening and (mark := re.match(r"\s*(<[^<>]+>|\[\w+\])", opening)):
+            text = text.rstrip().removesuffix(mark[1]) if text.rstrip().endswith(mark[1]) else text  # It opens once.
+        text += guard(opening or "") + prefill
         ids = self._encode_guarded(text, guarded) if guarded else self.tokenize(text)
         if self._needs_bos and ids[:1] != [self.tokenizer.bos_token_id]:
             ids = [self.tokenizer.bos_token_id, *ids]
@@ -87,38 +138,47 @@ class Chat:
             return self._encode_text(text[: len(text) // 2]) + self._encode_text(text[len(text) // 2 :])
         return ids
 
-    def _render(self, messages: Sequence[Message]) -> str:
+    def _render(self, messages: Sequence[Message], options: Mapping[str, Any]) -> str:
         if not self._template:
             return "".join(m["content"] + ("\n" if m["role"] == "user" else "\n\n") for m in messages)
+        if refused := [key for key in options if _CALL_ARGUMENTS.fullmatch(key)]:
+            raise InputError(f"chat_template_kwargs sets '{refused[0]}', which is no option of a template. Remove it.")
+        messages = self._with_nothing_dropped(messages) if self._adapt else messages
         try:
-            text = self._apply(messages)
+            text = self._apply(messages, True, options)
         except Exception as error:
-            roles = ", ".join(message["role"] for message in messages)
+            roles = ", ".join(message["role"] for message in messages[:12])
             raise InputError(
                 f"The model's chat template refuses the roles {roles} ({error}). Change task.system or the messages."
             ) from error
         return text if messages[0]["role"] == "system" else text.replace(self._unwanted, "", 1)
 
-    def _apply(self, messages: Sequence[Message], opened: bool = True) -> str:
-        return self.tokenizer.apply_chat_template(
-            list(messages), chat_template=self._template, tokenize=False, add_generation_prompt=opened, **self._options
-        )
+    def _with_nothing_dropped(self, messages: Sequence[Message]) -> list[Message]:
+        """A system message that the template passes over goes before the next user's message."""
+        roles = tuple(message["role"] for message in messages)
+        if roles not in self._dropped:
+            self._dropped[roles] = self._turns.dropped(roles)
+        kept: list[Message] = list(messages)
+        for place in reversed(self._dropped[roles]):
+            user = next((index for index in range(place + 1, len(kept)) if kept[index]["role"] == "user"), None)
+            if roles[place] not in ("system", "developer") or user is None:
+                raise InputError(
+                    f"The model's chat template leaves out message {place + 1}, whose role is {roles[place]}. "
+                    "Put its text into another message, or set model.tokenizer to one with another template."
+                )
+            self.adaptations.add("folded")
+            kept[user] = {**kept[user], "content": f"{kept[place]['content']}\n\n{kept[user]['content']}".lstrip()}
+            del kept[place]
+        return kept
 
-    def _default_system_block(self) -> str:
-        """What the template puts before a first user turn and not before a second, BOS aside."""
-        first, reply, second = (f"{_GUARD}{number}{_GUARD}" for number in range(3))
-        roles = zip(("user", "assistant", "user"), (first, reply, second), strict=True)
-        turns = [{"role": role, "content": content} for role, content in roles]
-        try:
-            text, closing = self._apply(turns), self._apply(turns[:2], opened=False).partition(reply)[2]
-        except Exception:
-            return ""
-        opening = text.partition(reply)[2].partition(second)[0].removeprefix(closing)
-        before, bos = text.partition(first)[0], self.tokenizer.bos_token or ""
-        if not opening or not before.endswith(opening):
-            return ""
-        block = before.removesuffix(opening)
-        return block if opening.startswith(bos) else block.removeprefix(bos)
+    def _apply(self, messages: Sequence[Message], opened: bool, options: Mapping[str, Any] | None = None) -> str:
+        turns: list[Any] = list(messages)
+        if self._as_parts:
+            turns = [{**turn, "content": [{"type": "text", "text": turn["content"]}]} for turn in turns]
+        options = {**self._options, **(options or {})}
+        return self.tokenizer.apply_chat_template(
+            turns, chat_template=self._template, tokenize=False, add_generation_prompt=opened, **options
+        )
 
 
 def _is_marker(token: str, template: str) -> bool:

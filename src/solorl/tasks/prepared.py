@@ -1,33 +1,26 @@
 """A task made ready for one model: its problems, their prompts as ids, and the grading of sampled ids."""
 
-import math
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import Any, NamedTuple
-
-import numpy as np
+from typing import Any
 
 from solorl import plugins
 from solorl.errors import InputError
 from solorl.models import pretrained
 from solorl.models.settings import ModelSettings
 from solorl.records import Message, Problem, Reply, Tokens, fingerprint
+from solorl.tasks import inspection
+from solorl.tasks.adaptations import ADAPTATIONS, IDENTITY_KEY
 from solorl.tasks.chat import Chat
+from solorl.tasks.fitting import Fitting
+from solorl.tasks.prompting import Prompt, Prompter
 from solorl.tasks.rewards import Rewards
 from solorl.tasks.settings import TaskSettings
-from solorl.tasks.splits import Split, load_splits
-from solorl.tasks.task import Task, blaming, checked_prompt
+from solorl.tasks.splits import load_splits
+from solorl.tasks.task import Task, blaming
 
-BOX_INSTRUCTION = "Put your final answer in \\boxed{}."
-_TOKENS_AROUND_A_MESSAGE = 32
 _FITTED_QUESTIONS = 50_000
-
-
-class Prompt(NamedTuple):
-    problem: Problem
-    ids: Tokens
-    thinking: bool
 
 
 class PreparedTask:
@@ -38,20 +31,72 @@ class PreparedTask:
         self._task_grades = self.own is not None and type(self.own).grade is not Task.grade
         self.rewards = Rewards(self._with_task_grader(settings) if self._task_grades else settings)
         needed = None if self.rewards.columns is None or self.own else {*self.rewards.columns, *columns}
-        self.train, self.eval, self.notes = load_splits(settings, self.own, self.rewards.needs_reference, needed)
+        # A task that writes its own prompts places the columns itself.
+        own_prompts = self.own is not None and type(self.own).prompt is not Task.prompt
+        reading = settings.model_copy(update={"adapt_prompts": False}) if own_prompts else settings
+        self.train, self.eval, self.notes = load_splits(reading, self.own, self.rewards.needs_reference, needed)
+        sources = {id(split.source): split.source for split in (self.train, self.eval)}.values()
+        self.skipped = sum(source.skipped for source in sources)
+        self._adaptations = {name for source in sources for name in source.adaptations}
 
         config = pretrained.load_config(model)
-        tokenizer = pretrained.load_tokenizer(model)
+        self.chat = self._chat(model, config)
+        self.stop_ids = self._stop_ids(model, config)
+        self._prompter = Prompter(settings, self.chat, self.own, self.wants_a_box, self._adaptations)
+        self.longest_prompt = self._keep_what_fits(config, max_tokens)
+        self.adaptations = sorted(self._adaptations | self.chat.adaptations)
+        """The names of the `ADAPTATIONS` that this task needs on this model."""
+        self.notes += self._findings(columns)
+
+    def _chat(self, model: ModelSettings, config: Any) -> Chat:
+        settings, tokenizer = self.settings, pretrained.load_tokenizer(model)
         _check_vocabulary(model, config, tokenizer)
-        self.chat = Chat(tokenizer, settings.thinking, default_system=settings.system is None)
-        self.stop_ids = pretrained.stop_ids(model, config, tokenizer)
-        self.skipped = self.train.source.skipped + self.eval.source.skipped * (
-            self.eval.source is not self.train.source
-        )
-        context = pretrained.context_length(config) or math.inf
-        self.longest_prompt = 0
-        """In tokens. A prompt that surely fits is encoded only if it is a tenth larger than all before it."""
-        self.train, self.eval = (self._fitting(split, context, max_tokens) for split in (self.train, self.eval))
+        if (
+            settings.adapt_prompts
+            and not tokenizer.chat_template
+            and (template := pretrained.processor_template(model))
+        ):
+            tokenizer.chat_template = template
+            self._adaptations.add("template_file")
+        return Chat(tokenizer, settings.thinking, settings.system is None, settings.adapt_prompts)
+
+    def _stop_ids(self, model: ModelSettings, config: Any) -> Tokens:
+        declared = pretrained.stop_ids(model, config, self.chat.tokenizer)
+        closing = self.chat.end_of_turn() if self.settings.adapt_prompts else []
+        if not closing or set(closing) & set(declared) or closing[0] >= (_embeddings(config) or closing[0] + 1):
+            return declared
+        self._adaptations.add("end_of_turn")
+        return tuple(sorted([*declared, closing[0]]))
+
+    def _keep_what_fits(self, config: Any, max_tokens: int) -> int:
+        """Drop the problems that are too long, where that is allowed, and return the longest prompt's tokens."""
+        fitting = Fitting(self._prompter, pretrained.context_length(config), max_tokens, _embeddings(config))
+        before = len(self.train) + len(self.eval)
+        self.train, self.eval = (fitting.kept(split, self.settings.skip_invalid) for split in (self.train, self.eval))
+        if dropped := before - len(self.train) - len(self.eval):
+            self.skipped += dropped
+            self.notes.append(
+                f"Skipped {dropped:,} problems that do not fit the context of {fitting.context:,} tokens."
+            )
+        self.notes += [f"{where}: {doubt}." for doubt, where in fitting.notes.items()]
+        return fitting.longest_prompt
+
+    def _findings(self, columns: Collection[str]) -> Iterator[str]:
+        splits = self.train, self.eval
+        if self.settings.thinking is not None and self.chat.ignores("enable_thinking"):
+            yield "task.thinking does nothing, since the model's chat template has no enable_thinking."
+        yield from inspection.unseen_notes(splits, [self.own, *self.rewards.own_code], columns)
+        yield from inspection.unpayable_notes(splits, self.rewards)
+
+    def shown(self, problem: Problem) -> str:
+        """The prompt as the model will see it, with the template's tokens."""
+        return self.chat.tokenizer.decode(self.prompt(problem).ids, clean_up_tokenization_spaces=False)
+
+    def introduction(self) -> str:
+        """What is said before any training."""
+        adapted = "".join(f"\n  Here {ADAPTATIONS[name]}." for name in self.adaptations if name != "columns")
+        prompt = inspection.framed(self.shown(self.train[0]), inspection.SHOWN_ENDS)
+        return f"The first prompt ({self.train.where(0)}), as the model will see it:\n{prompt}{adapted}"
 
     @property
     def needs_ending(self) -> bool:
@@ -85,6 +130,7 @@ class PreparedTask:
             "task.train": self.train.digest,
             "task.eval": self.eval.digest,
             "task.rewards": self._reward_identity(),
+            **({IDENTITY_KEY: self.adaptations} if self.adaptations else {}),
         }
 
     def _reward_identity(self) -> dict[str, str]:
@@ -105,36 +151,20 @@ class PreparedTask:
         return fingerprint(judges or terms)
 
     def messages(self, problem: Problem) -> list[Message]:
-        settings = self.settings
-        asked = _own_prompt(self.own, problem) if self.own else problem.prompt
-        turns = [{"role": "user", "content": asked}] if isinstance(asked, str) else [dict(turn) for turn in asked]
-        instruction = settings.instruction
-        if instruction is None:
-            instruction = (
-                BOX_INSTRUCTION if self.wants_a_box and isinstance(asked, str) and "\\boxed" not in asked else ""
-            )
-        suffix = f"\n\n{instruction}" if instruction else ""
-        for turn in [turn for turn in turns if turn["role"] == "user"][-1:]:
-            turn["content"] += suffix
-        opening = [turns.pop(0)] if turns[0]["role"] == "system" and len(turns) > 1 else []
-        if settings.system:
-            opening = [{"role": "system", "content": "\n\n".join([settings.system, *(m["content"] for m in opening)])}]
-        for example in settings.examples:
-            opening.append({"role": "user", "content": example.question + suffix})
-            opening.append({"role": "assistant", "content": example.answer})
-        return opening + turns
+        return self._prompter.messages(problem)
 
     def questions(self) -> Iterator[str]:
         """The training questions that a baseline is fitted on."""
         yield from map(question_of, self.train.sample(_FITTED_QUESTIONS))
 
     def prompt(self, problem: Problem) -> Prompt:
-        return Prompt(problem, *self.chat.encode(self.messages(problem), self.settings.prefill))
+        return self._prompter.prompt(problem)
 
     def reply(self, prompt: Prompt, sampled_ids: Tokens, finished: bool) -> Reply:
         """A closing stop id is left out of the text. The token that completes a stop string is text like any other."""
         closed = finished and any(token in self.stop_ids for token in sampled_ids[-1:])
-        text = self.settings.prefill + self.chat.decode(prompt.ids, sampled_ids[:-1] if closed else sampled_ids)
+        text = self._prompter.opening(prompt.problem)
+        text += self.chat.decode(prompt.ids, sampled_ids[:-1] if closed else sampled_ids)
         return Reply(self._for_grading(prompt.problem), text, finished, prompt.thinking, sampled_ids)
 
     def written_reply(self, problem: Problem, text: str) -> Reply:
@@ -145,50 +175,19 @@ class PreparedTask:
         """A task's `grade` is called as a reward function, and so gets the whole problem as a column."""
         return replace(problem, columns={**problem.columns, "task_problem": problem}) if self._task_grades else problem
 
-    def _fitting(self, split: Split, context: float, max_tokens: int) -> Split:
-        """Refuse, or count and drop, the problems whose prompt and longest reply do not fit the context."""
-        # A token is at least a byte, so most prompts are cleared by their size without being encoded.
-        fixed = math.inf if self.own else len(self.prompt(Problem("", "?")).ids)
-        fits, accepted_roles = np.ones(len(split), bool), set[tuple[str, ...]]()
-        largest = 0
-        for index, problem in enumerate(split):
-            messages = problem.messages
-            size = sum(len(message["content"].encode()) + _TOKENS_AROUND_A_MESSAGE for message in messages)
-            roles = tuple(message["role"] for message in messages)
-            if fixed + size + max_tokens < context and roles in accepted_roles and size <= 1.1 * largest:
-                continue
-            try:
-                length = len(self.prompt(problem).ids)
-            except InputError as error:
-                raise InputError(f"{split.where(index)}: {error}") from error
-            accepted_roles.add(roles)
-            fits[index] = length + max_tokens <= context
-            if fits[index]:
-                largest, self.longest_prompt = max(largest, size), max(self.longest_prompt, length)
-            if not (fits[index] or (self.settings.skip_invalid and (index < len(split) - 1 or fits.any()))):
-                skipping = ", or set task.skip_invalid = true to leave such problems out" * (
-                    not self.settings.skip_invalid
-                )
-                raise InputError(
-                    f"{split.where(index)}: the prompt's {length:,} tokens and sampling.max_tokens = {max_tokens:,} "
-                    f"do not fit the model's context of {context:,}. Lower sampling.max_tokens or shorten the prompt"
-                    f"{skipping}."
-                )
-        if dropped := int((~fits).sum()):
-            self.skipped += dropped
-            self.notes.append(f"Skipped {dropped:,} problems that do not fit the context of {context:,} tokens.")
-        return split.keep(fits)
-
 
 def question_of(problem: Problem) -> str:
     asked: Sequence[str] = [message["content"] for message in problem.messages if message["role"] == "user"]
     return asked[-1] if asked else problem.messages[-1]["content"]
 
 
+def _embeddings(config: Any) -> int | None:
+    return getattr(config.get_text_config(), "vocab_size", None)
+
+
 def _check_vocabulary(model: ModelSettings, config: Any, tokenizer: Any) -> None:
     """Added tokens are not counted, since some models ship one that they have no embedding for."""
-    size = getattr(config.get_text_config(), "vocab_size", None)
-    if size and tokenizer.vocab_size > size:
+    if (size := _embeddings(config)) and tokenizer.vocab_size > size:
         raise InputError(
             f"model.tokenizer: {model.tokenizer or model.name} has {tokenizer.vocab_size:,} tokens, and the model only "
             f"{size:,}. Give the tokenizer that the model was trained with."
@@ -203,10 +202,3 @@ def _own_task(given: Any) -> Task | None:
     if task is not None and not isinstance(task, Task):
         raise InputError(f"task.type: {given} is not a solorl.Task. For a built-in task, set task.name.")
     return task
-
-
-def _own_prompt(task: Task, problem: Problem) -> str | tuple[Message, ...]:
-    method = f"{type(task).__name__}.prompt"
-    with blaming(method):
-        asked = task.prompt(problem)
-    return checked_prompt(asked, method)

@@ -10,6 +10,7 @@ import numpy as np
 from solorl.errors import InputError
 from solorl.records import Problem, fingerprint
 from solorl.tasks.files import ProblemSet, load_problems
+from solorl.tasks.files.sources import has_splits, split_named
 from solorl.tasks.generators import GENERATORS, generate
 from solorl.tasks.settings import TaskSettings
 from solorl.tasks.task import Task, blaming, checked_prompt
@@ -101,6 +102,8 @@ def _sources(settings: TaskSettings, task: Task | None) -> tuple[Any, Any]:
         hub = settings.name not in GENERATORS
         train, built_in = (_GSM8K, _GSM8K) if hub else generate(settings.name, settings.train_size, settings.eval_size)
         return train, built_in if held_out is None else held_out
+    if held_out is None and has_splits(train) and "train" in train and split_named(train, "test"):
+        return train, train
     if settings.name == "gsm8k":
         test_files = _files_of(train if held_out is None else held_out, "test")
         return _files_of(train, "train") or train, test_files or held_out

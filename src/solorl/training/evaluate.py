@@ -14,6 +14,7 @@ from solorl.records import fingerprint
 from solorl.store import folder as folders
 from solorl.store import layout
 from solorl.store.manifest import new_manifest
+from solorl.tasks.adaptations import IDENTITY_KEY
 from solorl.training.diagnosis import Conditions, judge_evaluation
 from solorl.training.evaluation import Evaluator
 from solorl.training.regrading import refuse_other_grades
@@ -37,11 +38,13 @@ def evaluate_weights(recipe: Recipe, folder: Path, weights: str | None, context:
         checkpoint_id = fingerprint(
             [checkpoint_id, weights if "://" in weights else pretrained.weights_digest(weights)]
         )
-    identity = {
+    identity: dict[str, Any] = {
         "the evaluator": evaluator.id,
         "the weights": checkpoint_id,
         "evaluation.samples": recipe.evaluation.samples,
     }
+    if setup.task.adaptations:
+        identity[IDENTITY_KEY] = setup.task.adaptations
     if recipe.evaluation.samples:
         identity |= {"sampling.temperature": recipe.sampling.temperature, "seed": recipe.seed}
 

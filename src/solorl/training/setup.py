@@ -68,7 +68,7 @@ class Setup:
     def start_id(self) -> str:
         """Names the untrained model. A new adapter changes no output, so every seed and rank starts from this one."""
         keys = ("model.name", "model.dtype", "model.tokenizer", "model.chat_template", "backend.type")
-        return fingerprint([self.identity[key] for key in keys])
+        return fingerprint([*(self.identity[key] for key in keys), *self.task.adaptations])
 
     @property
     def definition(self) -> Definition:

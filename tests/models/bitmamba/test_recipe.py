@@ -11,7 +11,7 @@ from solorl.errors import InputError
 from solorl.recipes.loading import load_recipe
 from solorl.store.journal import Journal
 from solorl.tasks.chat import Chat
-from solorl.tasks.prepared import BOX_INSTRUCTION
+from solorl.tasks.prompting import BOX_INSTRUCTION
 from tests import runs, tiny
 from tests.models.bitmamba import small
 

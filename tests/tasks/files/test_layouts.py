@@ -129,7 +129,7 @@ def test_skipping_every_row_is_refused_and_many_skips_make_few_notes(read):
     ("rows", "note"),
     [
         ([{"prompt": "P", "question": "Q", "answer": 1}], "from 'prompt' and not from 'question'"),
-        ([{"question": "Q", "choices": ["a", "b"], "answer": 1}], "does not see 'choices'"),
+        ([{"question": "Q", "choices": ["a", "b"], "answer": 1}], "also holds 'choices'"),
         ([{"question": "Q", "answer": 1}, {"problem": "R", "solution": 2}], "row 2: the keys differ"),
         ([{"question": "cafÃ©", "answer": 1}], "wrong encoding"),
         ([{"question": "2 \times 3", "answer": 6}], "lost its backslash"),

@@ -25,7 +25,7 @@ def parquet_table(path: Path, origin: str, reading: Reading) -> Table:
             size = _batch_size(parquet.metadata, set(names), origin)
             yield from batch_rows(parquet.iter_batches(size, columns=names, use_threads=False), origin, reading)
 
-    return Table(origin, rows)
+    return Table(origin, rows, selective=True)
 
 
 def _batch_size(metadata: pq.FileMetaData, names: set[str], origin: str) -> int:
@@ -55,7 +55,7 @@ def arrow_table(path: Path, origin: str, reading: Reading, *, stream: bool) -> T
                 reader = pa.ipc.open_file(file)
                 yield from batch_rows(map(reader.get_batch, range(reader.num_record_batches)), origin, reading)
 
-    return Table(origin, rows)
+    return Table(origin, rows, selective=True)
 
 
 def batch_rows(batches: Iterable[pa.RecordBatch], origin: str, reading: Reading) -> Iterator[Row]:

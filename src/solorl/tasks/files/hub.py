@@ -54,16 +54,32 @@ def hub_table(source: str, reading: Reading) -> Table:
 
 def dataset_table(dataset: Any, origin: str, reading: Reading) -> Table:
     """A `datasets.Dataset` or `IterableDataset`."""
-    if dataset.column_names:
-        dataset = dataset.select_columns(needed_columns(dataset.column_names, origin, reading))
-    narrow = [name for name, kind in (dataset.features or {}).items() if getattr(kind, "dtype", "") == "float32"]
+    if reading.options.adapt_prompts and getattr(dataset, "format", {}).get("type") == "custom":
+        reading.adaptations.add("transform")
+        return Table(origin, lambda: _transformed_rows(dataset, origin))
 
     def rows() -> Iterator[Row]:
+        names = dataset.column_names
+        chosen = dataset.select_columns(needed_columns(names, origin, reading)) if names else dataset
+        narrow = [name for name, kind in (chosen.features or {}).items() if getattr(kind, "dtype", "") == "float32"]
         number = 0
-        for batch in dataset.with_format(None).iter(batch_size=256):
+        for batch in chosen.with_format(None).iter(batch_size=8 if reading.glancing else 256):
             batch |= {name: np.array(batch[name], np.float32) for name in narrow}  # So that 0.1 prints as 0.1.
             for values in zip(*batch.values(), strict=True):
                 number += 1
                 yield number, dict(zip(batch, values, strict=True))
 
-    return Table(origin, rows)
+    return Table(origin, rows, selective=hasattr(dataset, "format"))  # A stream is not started twice.
+
+
+def _transformed_rows(dataset: Any, origin: str) -> Iterator[Row]:
+    """Each as `dataset[index]` shows it. The transform may need any column, and add others."""
+    for index in range(len(dataset)):
+        try:
+            row = dataset[index]
+        except Exception as error:
+            reason = f"{type(error).__name__}: {one_line(str(error)[:200])}"
+            raise InputError(
+                f"{origin}, row {index + 1}: its transform raised {reason}. Mend the transform."
+            ) from error
+        yield index + 1, row

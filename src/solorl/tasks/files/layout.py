@@ -2,14 +2,17 @@
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
+from itertools import islice
 from typing import Any
 
 from solorl.settings import UNREAD_LINE_BREAK
+from solorl.tasks.files.companions import SYSTEM, TEMPLATE_OPTIONS, Companions, find_companions
 from solorl.tasks.files.names import Column, Names, fold
 from solorl.tasks.files.reading import MAX_COLUMNS, BadRow, Reading, listed, quoted
 from solorl.tasks.files.template import parse_template
+from solorl.tasks.files.unseen import is_aside
 
 CHATS = ("messages", "conversations", "conversation")
 """Columns that hold a whole conversation, which may end with the solution."""
@@ -17,7 +20,8 @@ PROMPTS = ("prompt", "problem", "question", "query", "instruction", "input", *CH
 FINAL_ANSWERS = ("reward_model.ground_truth", "expected_answer", "final_answer", "correct_answer", "answer")
 ANSWERS = (*FINAL_ANSWERS, "ground_truth", "gold_answer", "solution", "reference", "target", "label", "output")
 """Like `PROMPTS`, in order of preference."""
-_PROMPT_PARTS = ("body", "choices", "options", "context", "passage", "system", "system_prompt")
+_GLANCED_COLUMNS = 100
+_OPTION_ANSWERS = ("answer_key", "answer_index", "answer_idx", "correct_option", "correct_choice", "correct", "cop")
 
 
 def _candidates(named: str | None, usual: Sequence[str], names: Names) -> list[Column]:
@@ -75,6 +79,9 @@ class Layout:
     doubts: tuple[str, ...]
     parts: tuple[str, ...] = ()
     """The row's name for each column that `task.template` names."""
+    companions: Companions | None = None
+    settings: dict[str, str] = field(default_factory=dict)
+    """The columns with a system prompt or with options for the chat template, by their adaptation."""
 
     def __str__(self) -> str:
         parts = {"prompt": self.prompt, "answer": self.answer, "id": self.id}
@@ -109,14 +116,21 @@ def choose_layout(columns: Sequence[str], reading: Reading) -> Layout:
     chat = not parts and fold(prompt[-1]) in CHATS
     answers = [column for column in _candidates(options.answer_column, ANSWERS, names) if parts or column != prompt]
     answers = [column for column in answers if column[0] not in parts] or answers
+    id_column = names.find(options.id_column) if options.id_column else None
+    taken = {*parts, *(column[0] for column in (prompt, *answers[:1], id_column) if column)}
+    companions = (
+        find_companions(names, taken) if options.adapt_prompts and not (parts or options.prompt_column) else None
+    )
+    if companions and companions.options and not (answers or options.answer_column):
+        answers = _candidates(None, _OPTION_ANSWERS, names)
     if not answers and (options.answer_column or (reading.need_reference and not chat)):
         raise missing("answer", options.answer_column, ("answer", "solution"))
     answer = answers[0] if answers else None
-    id_column = names.find(options.id_column) if options.id_column else None
     if options.id_column and not id_column:
         raise missing("id", options.id_column, ())
 
     doubts = []
+    prompts = [column for column in prompts if not companions or column[0] not in companions.names]
     for role, column, rivals in (("prompt", None if parts else prompt, prompts[1:]), ("answer", answer, answers[1:])):
         if column and len(twins := names.spelling(column[0])) > 1 and not _singled_out(role, twins, reading):
             raise BadRow(f"the columns {listed(twins)} could each be the {role}", "Rename all but one")
@@ -128,17 +142,18 @@ def choose_layout(columns: Sequence[str], reading: Reading) -> Layout:
             )
     if options.template:
         doubts += _template_doubts(options.template, names, answer if answer and answer[0] in parts else None)
-    elif not options.prompt_column and (unseen := [name for part in _PROMPT_PARTS for name in names.spelling(part)]):
-        doubts.append(
-            f"the prompt is {quoted(prompt[0])} alone, so the model does not see {listed(unseen)}; "
-            "task.template joins columns"
-        )
 
     if reading.columns is None:
         others = {name: name for name in names if parts or (name,) != prompt}
     else:
         others = {wanted: found[0] for wanted in sorted(reading.columns) if (found := names.spelling(wanted))}
-    return Layout(prompt, answer, id_column, others, chat, tuple(doubts), parts)
+    found_settings = {"system_column": names.first(*SYSTEM), "options_column": names.first(TEMPLATE_OPTIONS)}
+    settings = {
+        kind: name for kind, name in found_settings.items() if options.adapt_prompts and name and name not in taken
+    }
+    others |= {name: name for name in settings.values()}
+    companions = companions if companions and companions.names else None
+    return Layout(prompt, answer, id_column, others, chat, tuple(doubts), parts, companions, settings)
 
 
 def _template_columns(template: str, names: Names) -> tuple[str, ...]:
@@ -175,7 +190,9 @@ def needed_columns(names: Sequence[str], origin: str, reading: Reading) -> list[
     except BadRow:
         return list(names)  # The first rows will raise it again, with their place.
     needed = {column[0] for column in (layout.prompt, layout.answer, layout.id) if column}
-    needed |= {*layout.parts, *layout.others.values()}
+    needed |= {*layout.parts, *layout.others.values(), *(layout.companions.names if layout.companions else ())}
+    if reading.glancing:
+        needed.update(islice((name for name in names if not is_aside(name)), _GLANCED_COLUMNS))
     for doubt in layout.doubts:
         reading.note(origin, doubt)
     return [name for name in names if name in needed]

@@ -2,12 +2,15 @@
 
 import re
 from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import replace
-from itertools import chain
+from itertools import chain, islice
 from typing import Any
 
 from solorl.errors import InputError
 from solorl.records import Message
+from solorl.tasks.files.companions import template_options
+from solorl.tasks.files.joining import Joiner
 from solorl.tasks.files.layout import Layout, choose_layout, value_at
 from solorl.tasks.files.names import Column, fold
 from solorl.tasks.files.numbers import MAX_NUMBER, NumberStyle
@@ -27,6 +30,7 @@ from solorl.tasks.files.reading import (
 )
 from solorl.tasks.files.sources import blamed_on, tables
 from solorl.tasks.files.template import parse_template
+from solorl.tasks.files.unseen import unseen_note, unseen_texts
 from solorl.tasks.files.values import (
     answer_text,
     clean_text,
@@ -73,7 +77,7 @@ def load_problems(
         if reading.skipped:
             raise InputError(f"{subject}: every row is bad, so no problems are left. {reading.notes()[-1]}")
         raise InputError(f"{subject}: there are no problems, as it is empty or has only a header. Add some rows.")
-    problems.skipped, problems.notes = reading.skipped, reading.notes()
+    problems.skipped, problems.notes, problems.adaptations = reading.skipped, reading.notes(), reading.adaptations
     if reading.skipped:
         problems.notes.insert(0, f"Skipped {reading.skipped:,} of {reading.skipped + len(problems):,} rows.")
     problems.finish(named_ids=bool(options.id_column))
@@ -110,6 +114,9 @@ class _TableReader:
         rows = self._rows()
         head = _head(rows)
         self._check_columns(head)
+        self._joiner = Joiner(self._laid_out(head), self._reading, self._table.origin)
+        if not self._problems:
+            self._look_for_unseen_text(head)
         room = MAX_ROWS - len(self._problems) - self._reading.skipped
         for self._number, row in chain(head, rows):
             if (room := room - 1) < 0:
@@ -151,6 +158,26 @@ class _TableReader:
         if faults:
             raise InputError(faults[0])
 
+    def _laid_out(self, rows: list[Row]) -> Iterator[tuple[Mapping[str, Any], Layout]]:
+        """Those that have the needed columns."""
+        for self._number, row in rows:
+            if isinstance(row, Mapping):
+                with suppress(BadRow):
+                    yield row, self._layout(tuple(row))
+
+    def _look_for_unseen_text(self, head: list[Row]) -> None:
+        with self._reading.looking_ahead(glancing=True):
+            if self._table.selective and self._reading.columns is not None:
+                with suppress(InputError):  # Damage to a column that is not needed stops nothing.
+                    head = _head(islice(self._rows(), 8))
+            layouts = self._layouts.copy()
+            for row, layout in self._laid_out(head):
+                shown = {layout.prompt[0], *layout.parts, *layout.settings.values(), *self._joiner.joined(row, layout)}
+                others = {column[0] for column in (layout.answer, layout.id) if column}
+                for name, text in islice(unseen_texts(row, shown, others), NAMED_SKIPS):
+                    self._problems.unseen.setdefault(name, unseen_note(name, self._where(), text))
+            self._layouts = layouts
+
     def _layout(self, names: tuple[Any, ...]) -> Layout:
         if (layout := self._layouts.get(names)) is None:
             if len(self._layouts) > 100_000 // (len(names) + 100):  # Rows with keys of their own would fill the memory.
@@ -170,20 +197,28 @@ class _TableReader:
         if type(row) is not dict and not isinstance(row, Mapping):
             raise BadRow(f"the row is a {type(row).__name__} and not an object with a prompt and an answer")
         layout = self._layout(tuple(row))
-        if layout.answer and len(layout.answer) == 1 and (self._table.cells or self._reading.options.decimal):
+        option = self._joiner.reference(row, layout) if layout.companions else None
+        has_style = self._table.cells or self._reading.options.decimal
+        if layout.answer and len(layout.answer) == 1 and has_style and not option:
             row = self._with_plain_number(row, layout.answer[0])
         prompt = self._filled_template(row, layout) if layout.parts else read_prompt(value_at(row, layout.prompt))
         solution = None
         if layout.chat and not isinstance(prompt, str) and prompt[-1]["role"] == "assistant":
             prompt, solution = prompt[:-1], prompt[-1]["content"]
+        if layout.companions:
+            prompt = self._joiner.prompt(prompt, row, layout)
         self._look_for_damage(prompt)
         try:
-            reference = self._reference(value_at(row, layout.answer) if layout.answer else solution, layout, prompt)
+            answer = value_at(row, layout.answer) if layout.answer else solution
+            reference = option or self._reference(answer, layout, prompt)
         except BadRow:
             if self._reading.need_reference:
                 raise
             reference = None
         columns = {name: json_value(row[key]) for name, key in layout.others.items()}
+        if layout.settings:
+            self._reading.adaptations.update(layout.settings)
+            template_options(columns)
         return self._id(row, layout.id) if layout.id else "", prompt, reference, columns
 
     def _filled_template(self, row: Mapping[str, Any], layout: Layout) -> str:

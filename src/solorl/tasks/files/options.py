@@ -15,6 +15,8 @@ class FileOptions(Settings):
     """The column of questions or chat messages, if it has no usual name; dots reach into nested objects."""
     template: str | None = None
     """A prompt from several columns, each named in braces: `{Body} {Question}`."""
+    adapt_prompts: bool = True
+    """Fit prompts to the data's layout and the model's chat template. Runs from solorl 0.1.0 may need `false`."""
     answer_column: str | None = None
     """The column of answers or worked solutions, if it has no usual name; dots reach into nested objects."""
     id_column: str | None = None

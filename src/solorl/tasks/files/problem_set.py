@@ -43,6 +43,10 @@ class ProblemSet(Sequence[Problem]):
         self.skipped = 0
         self.layouts: dict[str, str] = {}
         """For each file, the columns that were chosen, in words."""
+        self.adaptations: set[str] = set()
+        """The `ADAPTATIONS` that apply to some row."""
+        self.unseen: dict[str, str] = {}
+        """A note for each column whose text is not in the prompt."""
         self.digest = ""
         """A hash of all that reaches training, whatever the files' names and formats."""
         self._blocks: list[bytes] = []

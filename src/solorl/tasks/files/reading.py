@@ -42,6 +42,8 @@ class Table:
     cells: bool = False
     """Whether it is a grid, in which people write numbers by the custom of their country."""
     delimiter: str | None = None
+    selective: bool = False
+    """Whether its rows hold only the `needed_columns`."""
 
 
 @dataclass
@@ -53,15 +55,20 @@ class Reading:
     need_reference: bool
     columns: Collection[str] | None
     skipped: int = 0
+    adaptations: set[str] = field(default_factory=set)
+    glancing: bool = False
+    """Whether a few rows are being read to see what their other columns hold."""
     _doubts: dict[str, tuple[str, str, int]] = field(default_factory=dict)
     """The first and last place of each, and the number of places."""
 
     @contextmanager
-    def looking_ahead(self) -> Iterator[None]:
+    def looking_ahead(self, glancing: bool = False) -> Iterator[None]:
         """Forget the doubts raised meanwhile, about rows that will be read again."""
-        doubts = self._doubts.copy()
-        yield
-        self._doubts = doubts
+        doubts, self.glancing = self._doubts.copy(), glancing
+        try:
+            yield
+        finally:
+            self._doubts, self.glancing = doubts, False
 
     def note(self, where: str, doubt: str) -> None:
         """Record a doubt. One that recurs is told once, with its first place and a count."""

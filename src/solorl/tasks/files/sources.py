@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,7 +14,7 @@ from solorl.tasks.files.hub import HUB_NAME, dataset_table, hub_table
 from solorl.tasks.files.json_rows import json_table, looks_like_json
 from solorl.tasks.files.layout import needed_columns
 from solorl.tasks.files.paths import DATA_FILE, data_files
-from solorl.tasks.files.reading import MAX_ROW, Reading, Table, listed, quoted
+from solorl.tasks.files.reading import MAX_ROW, Reading, Row, Table, listed, quoted
 from solorl.tasks.files.text import SAMPLE, file_encoding, open_bytes, open_text
 from solorl.terminal import one_line
 
@@ -54,17 +55,21 @@ def tables(source: Any, reading: Reading, label: str = "") -> Iterator[Table]:
     library = type(source).__module__.partition(".")[0]
     if isinstance(source, str | os.PathLike):
         yield from _named_tables(source, reading)
-    elif library == "datasets" and isinstance(source, Mapping):
-        if reading.split not in source:
+    elif has_splits(source):
+        if not (split := split_named(source, reading.split) or (len(source) == 1 and next(iter(source)))):
             raise InputError(f"The data set has no split {quoted(reading.split)}. Pass one of {listed(source)}.")
-        yield from tables(source[reading.split], reading, label)
+        if split != reading.split:
+            reading.note(
+                f"the data set{label}", f"there is no split {quoted(reading.split)}, so {quoted(split)} is read"
+            )
+        yield from tables(source[split], reading, label)
     elif library == "datasets":
         yield dataset_table(source, f"the data set{label}", reading)
     elif library == "pyarrow" and hasattr(source, "to_batches"):
         from solorl.tasks.files.columnar import batch_rows
 
         origin = f"the table{label}"
-        yield Table(origin, lambda: batch_rows(source.to_batches(), origin, reading))
+        yield Table(origin, lambda: batch_rows(source.to_batches(), origin, reading), selective=True)
     elif hasattr(source, "iter_rows") and hasattr(source, "to_arrow"):  # Polars.
         yield from tables(source.to_arrow(), reading, label)
     elif hasattr(source, "iloc") and hasattr(source, "columns"):  # pandas, whose rows would widen integers to floats.
@@ -85,9 +90,20 @@ def tables(source: Any, reading: Reading, label: str = "") -> Iterator[Table]:
         )
 
 
+def has_splits(source: Any) -> bool:
+    """Whether it is a `DatasetDict`, or the plain dict that a recipe makes of one."""
+    parts = source.values() if isinstance(source, Mapping) else ()
+    return bool(parts) and all(type(part).__module__.startswith("datasets.") for part in parts)
+
+
+def split_named(splits: Mapping[str, Any], wanted: str) -> str | None:
+    names = ("test", "validation", "valid", "val", "dev", "eval") if wanted == "test" else (wanted,)
+    return next((name for name in names if name in splits), None)
+
+
 def _is_source(item: Any) -> bool:
     if isinstance(item, Mapping):
-        return type(item).__module__.startswith("datasets")
+        return has_splits(item)
     return isinstance(item, os.PathLike | Iterable) or hasattr(item, "to_batches")
 
 
@@ -96,11 +112,15 @@ def _are_columns(values: list[Any]) -> bool:
 
 
 def _from_columns(origin: str, names: list[str], columns: list[Any], reading: Reading) -> Table:
-    needed = needed_columns(names, origin, reading)
-    if twice := [name for name in needed if names.count(name) > 1]:
-        raise InputError(f"{origin} has several columns named {quoted(twice[0])}. Rename all but one.")
-    kept = [columns[names.index(name)] for name in needed]
-    return Table(origin, lambda: enumerate((dict(zip(needed, row, strict=True)) for row in zip(*kept, strict=True)), 1))
+    def rows() -> Iterator[Row]:
+        needed, counts = needed_columns(names, origin, reading), Counter(names)
+        if twice := [name for name in needed if counts[name] > 1]:
+            raise InputError(f"{origin} has several columns named {quoted(twice[0])}. Rename all but one.")
+        by_name = dict(zip(names, columns, strict=True))
+        for number, row in enumerate(zip(*map(by_name.__getitem__, needed), strict=True), 1):
+            yield number, dict(zip(needed, row, strict=True))
+
+    return Table(origin, rows, selective=True)
 
 
 def is_hub_name(source: str) -> bool:

@@ -177,7 +177,8 @@ def _spelled(value: Any) -> str:
     if isinstance(value, list | dict):
         raise BadRow(
             f"the answer {quoted(json.dumps(value, ensure_ascii=False))} has several parts",
-            "Join them into one text, or name one with task.answer_column, as in 'answer.value'",
+            "Join them into one text, name one with task.answer_column as in 'answer.value', or grade with only your "
+            "own reward (in `solorl data`: --no-answers)",
         )
     return "" if value is None else value if isinstance(value, str) else json.dumps(value)
 

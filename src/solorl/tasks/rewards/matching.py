@@ -27,6 +27,10 @@ def _matcher(read_reply: Reader, read_reference: Reader, whole: bool = False) ->
         reference = reference_answer(reply.problem.reference) or ""
         members = listed_strings(reference) or []
         forms = [reference, *members] if len(members) == 1 else [reference]
+        if (option := read_labelled(reference)) and option.letter in offered_options(
+            reply.problem.messages[-1]["content"]
+        ):
+            forms += option
         correct = bool(prediction) and prediction in map(read_reference, forms)
         return Outcome(float(correct), correct, prediction and prediction[:MAX_ANSWER])
 

@@ -73,6 +73,15 @@ class Rewards:
             for name, term in self._terms.items()
         }
 
+    @property
+    def builtin_judge(self) -> tuple[str, Builtin] | None:
+        term = self._terms.get(self._judge or "")
+        return (self._judge, term) if self._judge and isinstance(term, Builtin) and term.judges else None
+
+    @property
+    def own_code(self) -> list[Any]:
+        return [term.function for term in self._functions]
+
     def ideal_reply(self, problem: Problem) -> str | None:
         """A reply that states the reference as the judging term expects it, or None if that form is unknown."""
         ideal = self._terms[self._judge].ideal if self._judge else None
