@@ -23,6 +23,7 @@ lint: .venv/dev
 bench: .venv/bench
 	$(BIN)/python benchmarks/against_trl.py
 	$(BIN)/python benchmarks/larger_models.py
+	$(BIN)/python benchmarks/bfloat16.py
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -1,14 +1,12 @@
 """Seconds a step of this checkout and of earlier revisions, in turn, on the workloads of `against_trl.py`."""
 
 import argparse
-import os
 import subprocess
 import tempfile
 from pathlib import Path
-from statistics import fmean
 
 from against_trl import ROLLOUTS, STEPS, matrix_rate, needed_operations
-from workloads import MODEL, in_own_process, recipe
+from workloads import MODEL, fastest, recipe
 
 ROOT = Path(__file__).resolve().parent.parent
 
@@ -26,6 +24,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("revisions", nargs="+")
     parser.add_argument("--task", choices=list(ROLLOUTS), action="append", help="by default, both")
+    parser.add_argument("--rounds", type=int, default=2, help="of each, in turn; the fastest counts")
     arguments = parser.parse_args()
     rate = matrix_rate()
     print(f"matrix products at {rate / 1e9:.0f} GFLOP/s\n")
@@ -36,14 +35,14 @@ def main() -> None:
         trees |= {name: unpack(name, Path(scratch) / str(n)) for n, name in enumerate(arguments.revisions)}
         for task in arguments.task or ROLLOUTS:
             for size in (8, 1):
-                table, results = recipe(task, ROLLOUTS[task] // size, size, STEPS[task]), {}
-                for name, tree in trees.items():
-                    os.environ["PYTHONPATH"] = str(tree / "src")
-                    results[name] = result = in_own_process(str(tree / "benchmarks/workloads.py"), table)
+                table = recipe(task, ROLLOUTS[task] // size, size, STEPS[task])
+                jobs = {name: (str(tree / "benchmarks/workloads.py"), table) for name, tree in trees.items()}
+                results = fastest(jobs, arguments.rounds)
+                for name, result in results.items():
                     seconds, steps = result["seconds"], result["sequences"]
                     cells = [f"{task}, {ROLLOUTS[task] // size} x {size}", name]
                     cells += [f"{result[key]:.2f}" for key in ("seconds", "sample", "update")]
-                    cells += [f"{fmean(sum(len(sampled) for _, sampled in step) for step in steps):.0f}"]
+                    cells += [f"{result['tokens']:.0f}"]
                     cells += [
                         f"{result['peak_memory'] / 1e9:.2f}",
                         f"{seconds / results['this checkout']['seconds']:.2f}x",

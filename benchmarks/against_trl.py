@@ -86,9 +86,8 @@ def main() -> None:
     for workload, trainer, result, peer in results:
         seconds, steps = result["seconds"], result["sequences"]
         parts = [seconds, result["sample"], result["update"], max(0, seconds - result["sample"] - result["update"])]
-        tokens = fmean(sum(len(sampled) for _, sampled in step) for step in steps)
         share = needed_operations(steps, MODEL) / seconds / rate
-        cells = [workload, trainer, *(f"{part:.2f}" for part in parts), f"{tokens:.0f}"]
+        cells = [workload, trainer, *(f"{part:.2f}" for part in parts), f"{result['tokens']:.0f}"]
         cells += [f"{result['peak_memory'] / 1e9:.2f}", f"{peer['seconds'] / seconds:.1f}x", f"{share:.0%}"]
         print("| " + " | ".join(cells) + " |")
 

@@ -2,7 +2,6 @@
 
 import argparse
 from pathlib import Path
-from statistics import fmean
 
 from against_trl import matrix_rate, needed_operations
 from workloads import in_own_process, recipe
@@ -28,7 +27,7 @@ def main() -> None:
         steps = result["sequences"]
         cells = [f"SmolLM2-{size}", f"{memory:g}" if memory else "default"]
         cells += [f"{result[key]:.1f}" for key in ("seconds", "sample", "update")]
-        cells += [f"{fmean(sum(len(sampled) for _, sampled in step) for step in steps):.0f}"]
+        cells += [f"{result['tokens']:.0f}"]
         cells += [f"{result['peak_memory'] / 1e9:.2f}"]
         cells += [f"{needed_operations(steps, model['name']) / result['seconds'] / rate:.0%}"]
         print("| " + " | ".join(cells) + " |", flush=True)

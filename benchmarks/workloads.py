@@ -56,11 +56,19 @@ def peak_memory() -> int:
 
 
 def in_own_process(script: str, job: dict[str, Any]) -> dict[str, Any]:
-    """So that each contender has its own peak memory, and its own settings of the process."""
-    done = subprocess.run([sys.executable, script], input=json.dumps(job), capture_output=True, text=True)
+    """So that each contender has its own peak memory and settings, and runs the source beside its script."""
+    beside = os.environ | {"PYTHONPATH": str(Path(script).resolve().parent.parent / "src")}
+    done = subprocess.run([sys.executable, script], input=json.dumps(job), capture_output=True, text=True, env=beside)
     if done.returncode:
         sys.exit(done.stderr)
-    return json.loads(done.stdout.splitlines()[-1])
+    result = json.loads(done.stdout.splitlines()[-1])
+    return result | {"tokens": fmean(sum(len(sampled) for _, sampled in step) for step in result["sequences"])}
+
+
+def fastest(jobs: dict[str, tuple[str, dict[str, Any]]], rounds: int) -> dict[str, dict[str, Any]]:
+    """Each job's fastest run. They take turns, since a shared machine's speed drifts."""
+    runs = [{name: in_own_process(*job) for name, job in jobs.items()} for _ in range(rounds)]
+    return {name: min((each[name] for each in runs), key=lambda result: result["seconds"]) for name in jobs}
 
 
 def time_solorl(table: dict[str, Any]) -> dict[str, Any]:

@@ -98,7 +98,7 @@ def test_a_tape_serves_no_update_after_the_weights_have_changed():
 @pytest.mark.parametrize("memory_gb", [None, 1e-4])
 def test_every_step_and_pass_is_lent_the_same_memory(memory_gb):
     def step():
-        learner.update(sampled_update(learner, many_requests(), Decoding(8, 1.0, (), for_update=True)))
+        learner.backward(sampled_update(learner, many_requests(), Decoding(8, 1.0, (), for_update=True)))
         return learner.engine._activations._blocks
 
     learner = open_learner("llama", token_budget=30, memory_gb=memory_gb)
