@@ -50,7 +50,6 @@ class LocalLearner:
             model = self.policy.get_base_model() if self.adapted else self.policy
             self.engine = choose_engine(model, settings, blueprint.model.dtype == "bfloat16")
         self.weights = {name: weight for name, weight in self.policy.named_parameters() if weight.requires_grad}
-        self.optimizer = optimizers.build_optimizer(self.policy, blueprint.optimizer)
         self._initial: Engine | None = None
         self._tape: Tape | None = None
         """The activations of the last samples, until the weights change."""
@@ -67,6 +66,11 @@ class LocalLearner:
             return samples
 
         return self._within_memory(attempt)
+
+    @cached_property
+    def optimizer(self) -> torch.optim.Optimizer:
+        """A merged model that is only evaluated has no weights for one."""
+        return optimizers.build_optimizer(self.policy, self.blueprint.optimizer)
 
     @cached_property
     def _tokenizer(self) -> Any:
@@ -193,7 +197,8 @@ class LocalLearner:
             raise OSError(f"cannot write {folder}: {error}") from error
 
     def describe(self) -> dict[str, Any]:
-        reported = {key: self.optimizer.defaults.get(key) for key in ("betas", "eps", "weight_decay")}
+        defaults = self.optimizer.defaults if self.weights else {}
+        reported = {key: defaults.get(key) for key in ("betas", "eps", "weight_decay")}
         return {
             "path": self.engine.path,
             "kernels": self.engine.kernels.name,
