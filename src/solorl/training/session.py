@@ -30,6 +30,7 @@ MOST_LOSSES_A_STEP = 3
 _ROUNDING_GAP, _WRONG_WEIGHTS_GAP = 1e-4, 2e-2
 # A backend that has failed may well hang, and after a second Ctrl-C nobody wants to wait for it.
 _CLOSING_SECONDS, _HURRIED_SECONDS = 30.0, 2.0
+_WHEN_BUSY = "Run the same command again later, or lengthen backend.busy_waits."
 
 
 class Session:
@@ -83,7 +84,7 @@ class Session:
 
         def attempt() -> T:
             with each_try():
-                return self._in_time(call, self.backend.deadline_seconds)
+                return self._in_time(call, self.backend.deadline_seconds, patient=True)
 
         def announce(state: RetryCallState) -> None:
             assert state.outcome
@@ -100,10 +101,9 @@ class Session:
         try:
             return retrying(attempt)
         except BackendBusy as error:
-            advice = "Run the same command again later, or lengthen backend.busy_waits."
-            raise BackendError(f"The backend was still busy after {len(waits)} tries: {error} {advice}") from error
+            raise BackendError(f"The backend was still busy after {len(waits)} tries: {error} {_WHEN_BUSY}") from error
 
-    def _in_time(self, call: Callable[[], T], seconds: float) -> T:
+    def _in_time(self, call: Callable[[], T], seconds: float, patient: bool = False) -> T:
         if not self.backend.remote:
             return call()
         future: Future[T] = Future()
@@ -114,10 +114,21 @@ class Session:
             except BaseException as error:
                 future.set_exception(error)
 
+        # A client that sends refused calls again by itself can say so. Its silence is then no lost model.
+        learner: Any = self._learner
+        turned_away = learner.turned_away if patient and hasattr(type(learner), "turned_away") else lambda: None
+        turned_away()
         # A daemon, unlike a pool's thread, does not keep the process alive behind a call that hangs.
         threading.Thread(target=copy_context().run, args=(run,), daemon=True).start()
-        if not wait([future], seconds).done:
-            raise ModelLost(f"no answer within {seconds:g} s. The limit is backend.deadline_seconds.")
+        pauses, pause = list(self.backend.busy_waits), 0.0
+        while not wait([future], pause + seconds).done:
+            if not (refusal := turned_away()):
+                raise ModelLost(f"no answer within {seconds:g} s. The limit is backend.deadline_seconds.")
+            if not pauses:
+                raise BackendError(f"The backend is still busy: {refusal} {_WHEN_BUSY}")
+            self.stop.check()
+            pause = pauses.pop(0)
+            logger.warning("The backend is busy (%s). Waiting %g s.", refusal, pause + seconds)
         return future.result()
 
     def close(self, status: Status, seconds: float = _CLOSING_SECONDS) -> None:

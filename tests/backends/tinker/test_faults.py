@@ -14,6 +14,9 @@ from solorl.backends.settings import Blueprint, OptimizerSettings
 from solorl.backends.tinker.settings import TinkerSettings
 from solorl.errors import BackendBusy, BackendError, ModelLost, RunError
 from solorl.models.settings import ModelSettings
+from solorl.records import Decoding, Request
+from solorl.training.session import Session, closing
+from solorl.training.stopping import Stop
 from tests import runs
 from tests.backends.contract import datums_from, update_of
 from tests.backends.tinker.proxy import Proxy, drop, fail, refuse
@@ -64,6 +67,27 @@ def test_refusals_and_dropped_replies_change_nothing(proxy, server, tiny_model, 
     found = train(tiny_model, proxy, server.state, tmp_path)
     assert_same(found, undisturbed)
     assert (found.restores, proxy.endings()) == ([], ["success"])
+
+
+@pytest.mark.parametrize("fault", [SATURATED, UNREACHABLE, refuse(402, "billing")], ids=["429", "503", "402"])
+def test_samples_that_are_turned_away_past_the_deadline_cost_no_model(fault, proxy, blueprint, monkeypatch, caplog):
+    def sample(learner):
+        return learner.sample([Request((5, 6), 0)], Decoding(2, 1.0, ()))
+
+    settings, stop = TinkerSettings(base_url=proxy.url), Stop()
+    with closing(Session(settings, blueprint, stop)) as session:
+        expected = session.call(sample)
+        session.backend = settings.model_copy(update={"deadline_seconds": 3.0, "busy_waits": (60.0,)})
+        proxy.always["asample"] = fault
+        monkeypatch.setattr(stop, "check", proxy.always.clear)  # the server recovers once the wait begins
+        assert session.call(sample) == expected
+        assert "is busy (Tinker answers" in caplog.text and "was lost" not in caplog.text
+
+        session.backend = settings.model_copy(update={"deadline_seconds": 3.0, "busy_waits": ()})
+        proxy.always["asample"] = fault
+        with pytest.raises(BackendError, match=r"still busy.*busy_waits"):
+            session.call(sample)
+        session.backend = settings
 
 
 def test_a_lost_model_is_restored_and_replayed(proxy, server, tiny_model, tmp_path, undisturbed):

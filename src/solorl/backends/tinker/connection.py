@@ -13,6 +13,7 @@ from tinker.lib.retryable_exception import RetryableException
 
 from solorl.backends.protocol import Status
 from solorl.backends.tinker.options import TinkerOptions
+from solorl.backends.tinker.refusals import Refusals
 from solorl.errors import BackendBusy, BackendError, ModelLost, SolorlError
 
 _CONNECT_SECONDS = _CLOSE_SECONDS = 15.0
@@ -31,6 +32,7 @@ class Connection:
         self._grace = min(_CLOSE_SECONDS, settings.deadline_seconds / 2)
         self._in_flight: list[Future] = []
         self._closed = False
+        self.refusals = Refusals()
         if url:
             _reach(url, min(_CONNECT_SECONDS, settings.deadline_seconds / 2))
         self.service = tinker.ServiceClient(base_url=url, api_key=key, default_headers_overrides=headers)
@@ -56,6 +58,7 @@ class Connection:
 
     def results(self, calls: Sequence[Any]) -> list[Any]:
         """Wait for the SDK's futures. At the first failure, the rest are given up."""
+        self.refusals.watch(self.service)
         futures = self._in_flight = [call.future() for call in calls]
         try:
             if self._closed:

@@ -48,6 +48,11 @@ class TinkerLearner:
             self._trainer = self._restore(self._evaluated, optimizer=False) if self._evaluated else self._create()
         return self._trainer
 
+    def turned_away(self) -> str | None:
+        """How the server has refused calls since this was last asked, if it has."""
+        status = self.connection.refusals.take()
+        return f"Tinker answers {status}{', so check your billing' * (status == 402)}." if status else None
+
     def _create(self) -> Any:
         def create(seed: int | None) -> Any:
             with self.connection.translating(numbered=False):
