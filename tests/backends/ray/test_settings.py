@@ -1,5 +1,6 @@
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 
@@ -64,6 +65,31 @@ def test_a_missing_ray_names_the_extra(monkeypatch):
 )
 def test_a_worker_spans_neither_nodes_nor_devices(keys, nodes, room):
     assert Demand.of(RaySettings(**keys), nodes).room(nodes) == room
+
+
+@pytest.mark.parametrize(
+    ("kind", "torch", "gpus"),
+    [
+        ("M3-Max", "2.13.0", 0),
+        ("Apple-Silicon", "2.13.0", 0),
+        ("Intel-GPU-Max-1550", "2.13.0", 0),
+        ("AMD-Instinct-MI210", "2.13.0", 0),
+        ("AMD-Instinct-MI210", "2.13.0+rocm7.1", 1),
+        ("M60", "2.13.0", 1),
+        ("H100", "2.13.0", 1),
+    ],
+)
+def test_only_a_gpu_that_torch_drives_as_cuda_is_asked_for(kind, torch, gpus, monkeypatch):
+    monkeypatch.setattr("solorl.backends.ray.resources.metadata", SimpleNamespace(version=lambda name: torch))
+    nodes = [GPU_NODE | {f"accelerator_type:{kind}": 1.0}]
+    assert Demand.of(RaySettings(), nodes).gpus == gpus
+    assert Demand.of(RaySettings(device="cuda"), nodes).room(nodes) == 4 * gpus
+
+
+def test_asking_for_cuda_where_there_is_none_says_how_to_use_the_cpus():
+    nodes = [GPU_NODE | {"accelerator_type:M1": 1.0}]
+    with pytest.raises(InputError, match=r"None has a GPU for CUDA\. Remove backend\.device"):
+        Demand.of(RaySettings(device="cuda"), nodes).require(nodes)
 
 
 def test_too_few_resources_say_what_was_asked_for_and_what_there_is():

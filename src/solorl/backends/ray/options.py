@@ -17,7 +17,7 @@ class RayOptions(LocalOptions, BackendSettings):
     cpus_per_worker: float = Field(1.0, ge=0.01)
     """The cores that Ray reserves for a worker, which runs as many threads."""
     gpus_per_worker: float | None = Field(None, ge=0)
-    """0 or 1, or a fraction for runs of one worker that share a GPU. By default 1 if the cluster has GPUs."""
+    """0 or 1, or a fraction for runs of one worker that share a GPU. By default 1 if the cluster has CUDA GPUs."""
     address: str | None = None
     """The `host:port` of a running cluster's head, or `auto`. Without it, solorl starts a Ray on this machine."""
 

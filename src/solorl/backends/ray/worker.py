@@ -103,7 +103,8 @@ class Worker:
 
         device = torch.device("cuda" if self.demand.gpus else "cpu")
         if self.demand.gpus and not torch.cuda.is_available():
-            raise InputError(f"backend: torch on {self.name} cannot use its GPU. Install a CUDA build of torch there.")
+            advice = 'Install a CUDA build of torch there, or set backend.device = "cpu".'
+            raise InputError(f"backend: torch on {self.name} cannot use its GPU. {advice}")
         # Divided by the most that could share this node, so that it samples in the same batches wherever it is placed.
         neighbours = min(self.demand.workers, max(1, int((os.cpu_count() or 1) / self.demand.cpus)))
         memory = settings.memory_gb or total_memory(device) / 3e9 * (self.demand.gpus or 1 / neighbours)
