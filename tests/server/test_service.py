@@ -10,6 +10,7 @@ import tinker
 from tests import tiny
 from tests.server.client import Raw, datum, folder_of, outputs, train_once
 from tests.server.serving import in_thread
+from tests.training.folders import flip_a_bit
 
 
 @pytest.fixture
@@ -55,6 +56,13 @@ def test_a_damaged_checkpoint_is_not_loaded(sdk, server, tiny_model):
     file.write_bytes(file.read_bytes()[:-4] + b"rot!")
     with pytest.raises(tinker.RequestFailedError, match="damaged"):
         sdk.create_training_client_from_state(path).result()
+
+
+def test_damaged_weights_are_not_sampled_from(sdk, server, tiny_model):
+    path = sdk.create_lora_training_client(tiny_model, rank=2).result().save_weights_for_sampler("w").result().path
+    flip_a_bit(folder_of(server, path) / "adapter_model.safetensors")
+    with pytest.raises(tinker.BadRequestError, match="damaged"):
+        sdk.create_sampling_client(path).result()
 
 
 def test_a_checkpoint_in_a_newer_format_is_refused_and_never_expired(raw, server):

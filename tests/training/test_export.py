@@ -9,12 +9,14 @@ import tomllib
 import pytest
 import torch
 from peft import PeftModel
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, Qwen3_5Config, Qwen3_5ForConditionalGeneration
 
 import solorl
 from solorl.backends.local import merging
+from solorl.models import pretrained
 from tests import runs, tiny
 from tests.models.bitmamba import small
+from tests.training.folders import files, flip_a_bit
 
 SHAPED = {"task__system": "Be `brief`.", "task__instruction": "Say it.", "task__prefill": "It is"}
 
@@ -128,6 +130,8 @@ def test_a_base_model_that_has_changed_or_gone_is_refused(tmp_path):
         (lambda run: (run / "summary.json").unlink(), "is not finished"),
         (lambda run: (run / "final/adapter_model.safetensors").unlink(), "holds no weights"),
         (lambda run: os.truncate(run / "final/adapter_model.safetensors", 100), "is damaged"),
+        (lambda run: flip_a_bit(run / "final/adapter_model.safetensors"), "safetensors is damaged"),
+        (lambda run: (run / "final/adapter_config.json").unlink(), "adapter_config.json is damaged"),
     ],
 )
 def test_a_run_without_sound_weights_is_refused(finished, tmp_path, spoil, message):
@@ -135,6 +139,55 @@ def test_a_run_without_sound_weights_is_refused(finished, tmp_path, spoil, messa
     with pytest.raises(solorl.InputError, match=message):
         solorl.export(run, tmp_path / "merged")
     assert not (tmp_path / "merged").exists()
+
+
+@pytest.mark.parametrize("with_checksums", [True, False])
+def test_damaged_final_weights_are_not_evaluated_and_are_written_again(with_checksums, finished, tiny_model, tmp_path):
+    run, recipe = shutil.copytree(finished, tmp_path / "run"), runs.recipe(tiny_model, **SHAPED)
+    if with_checksums:
+        flip_a_bit(run / "final/adapter_model.safetensors")
+        with pytest.raises(solorl.InputError, match="safetensors is damaged"):
+            solorl.evaluate(recipe, tmp_path / "eval", weights=run, quiet=True)
+    else:
+        (run / "final/checksums").unlink()
+        os.truncate(run / "final/adapter_model.safetensors", 5000)
+    solorl.train(recipe, run, quiet=True)
+    assert files(run / "final") == files(finished / "final")
+
+
+def test_an_exported_model_is_checked_when_it_is_used_and_its_card_may_be_edited(finished, tmp_path):
+    exported = solorl.export(finished, tmp_path / "merged")
+    (exported / "README.md").write_text("Mine.")
+    assert pretrained.weights_digest(str(exported))
+    flip_a_bit(exported / "model.safetensors")
+    with pytest.raises(solorl.InputError, match=r"model\.safetensors is damaged.*remove .*checksums"):
+        train(str(exported), tmp_path / "again")
+    (exported / "checksums").write_text("0123  model.safetensors\n")
+    assert pretrained.weights_digest(str(exported))
+
+
+def test_the_advice_on_an_adapter_as_the_model_fits_where_it_comes_from(finished, tmp_path):
+    with pytest.raises(solorl.InputError, match="solorl export"):
+        train(str(finished / "final"), tmp_path / "run")
+    with pytest.raises(solorl.InputError, match="merge_and_unload"):
+        train(str(shutil.copytree(finished / "final", tmp_path / "sft")), tmp_path / "run")
+
+
+@pytest.mark.filterwarnings("ignore:.*unexpected adapter keys")
+def test_an_adapter_acts_alike_on_a_multimodal_class_and_on_its_language_model(tmp_path):
+    text = tiny.BATCHED["qwen3_5_text"] | {"vocab_size": len(tiny.VOCABULARY), "initializer_range": 0.1}
+    vision = dict(depth=1, hidden_size=8, intermediate_size=8, num_heads=1, out_hidden_size=32)
+    torch.manual_seed(1)
+    whole = Qwen3_5ForConditionalGeneration(Qwen3_5Config(text_config=text, vision_config=vision)).eval()
+    for part in (whole, tiny.tokenizer()):
+        part.save_pretrained(tmp_path / "base")
+    run, ids = train(str(tmp_path / "base"), tmp_path / "run", steps=1), torch.arange(3, 12)[None]
+    untrained = whole(input_ids=ids).logits
+    merged = AutoModelForCausalLM.from_pretrained(solorl.export(run, tmp_path / "merged"))(ids).logits
+    assert (merged - untrained).abs().max() > 0.01
+    for base in (whole, AutoModelForCausalLM.from_pretrained(tmp_path / "base")):
+        adapted = PeftModel.from_pretrained(base, run / "final")(input_ids=ids).logits
+        torch.testing.assert_close(adapted, merged, atol=1e-4, rtol=0)
 
 
 def test_files_that_are_in_the_way_are_left_alone(finished, tmp_path):

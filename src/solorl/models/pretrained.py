@@ -11,6 +11,7 @@ from typing import Any
 from solorl import process
 from solorl.durable import file_digest, read_json
 from solorl.errors import InputError, SolorlError
+from solorl.models import checksums
 from solorl.models.settings import ModelSettings
 from solorl.records import fingerprint
 
@@ -60,8 +61,10 @@ def _lfs_pointer(path: Path) -> Path | None:
 
 
 def load_config(settings: ModelSettings) -> Any:
-    if (Path(settings.name) / "adapter_config.json").is_file():
-        raise InputError(f"model.name: {settings.name} is an adapter. Merge it with `solorl export`, and name that.")
+    if ((folder := Path(settings.name)) / "adapter_config.json").is_file():
+        of_a_run = folder.name == "final" and (folder.parent / "manifest.json").is_file()
+        how = "`solorl export`" if of_a_run else "PEFT's merge_and_unload(), save the model and its tokenizer"
+        raise InputError(f"model.name: {settings.name} is an adapter. Merge it with {how}, and name that folder.")
     with _loading("model.name", settings.name) as transformers:
         if _is_checkpoint(settings):
             from solorl.models.bitmamba.checkpoint import read_config
@@ -129,6 +132,18 @@ def load_skeleton(settings: ModelSettings) -> Any:
 
         with torch.device("meta"):
             return transformers.AutoModelForCausalLM.from_config(config, trust_remote_code=False)
+
+
+def load_wrapper_skeleton(settings: ModelSettings, loaded: Any) -> Any:
+    """That of the class which the checkpoint names, if the config that was `loaded` is only a part of its own."""
+    if _is_checkpoint(settings) or type(config := load_config(settings)) is type(loaded):
+        return None
+    with _building(settings) as transformers:
+        import torch
+
+        kind = getattr(transformers, next(iter(config.architectures or ()), ""), None)
+        with torch.device("meta"):
+            return kind and kind(config)
 
 
 def load_model(settings: ModelSettings, dtype: Any, hold: Callable[[Any], Any] | None = None) -> Any:
@@ -215,13 +230,22 @@ def weights_digest(name: str) -> str:
     if not path.exists():
         with _loading("model.name", name) as transformers:
             return Path(transformers.utils.cached_file(name, "config.json")).parent.name
+    if (path / checksums.NAME).exists() and (damaged := checksums.first_damaged(path, _digest)):
+        raise InputError(
+            f"{damaged} is damaged: it is not as solorl wrote it. Restore it from a copy, or repeat the command that "
+            f"wrote it. If you changed it on purpose, remove {path / checksums.NAME}."
+        )
     files = sorted(path.iterdir()) if path.is_dir() else []
     kept = [file for file in files if file.suffix in _WEIGHT_SUFFIXES or file.name.endswith("config.json")]
     kept += [path] if path.is_file() else []
-    return fingerprint([_digest(file, file.stat().st_size, file.stat().st_ctime_ns) for file in kept])
+    return fingerprint([_digest(file) for file in kept])
+
+
+def _digest(file: Path) -> str:
+    return _cached_digest(file, file.stat().st_size, file.stat().st_ctime_ns)
 
 
 @functools.cache
-def _digest(file: Path, size: int, changed: int) -> str:
+def _cached_digest(file: Path, size: int, changed: int) -> str:
     """Cached while the file stands unchanged, so that an experiment's runs hash a large model once."""
     return file_digest(file)

@@ -85,7 +85,7 @@ class Store:
 
     def snapshot(self, path: str) -> Snapshot:
         """It outlives the checkpoint, should that expire or be deleted."""
-        record, source, file = self.describe(path), self._place(path) / WEIGHTS_FILE, self.new_file()
+        record, source, file = self.describe(path), self.verified(path) / WEIGHTS_FILE, self.new_file()
         try:
             os.link(source, file)
         except FileNotFoundError:

@@ -6,31 +6,26 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from solorl import durable
+from solorl.models import checksums
 from solorl.store import layout
 
 logger = logging.getLogger(__name__)
 
 _KEPT = 2
-_INDEX = "checksums"
 
 
 def write_checkpoint(folder: Path, save: Callable[[Path], None]) -> None:
     with durable.write_folder(folder) as partial:
         save(partial)
-        durable.write_sealed(partial / _INDEX, _checksums(partial))
+        checksums.write(partial, filter(Path.is_file, partial.rglob("*")))
 
 
 def is_sound(folder: Path) -> bool:
     try:
-        listed = durable.read_sealed(folder / _INDEX)
+        listed = durable.read_sealed(folder / checksums.NAME)
         return all(durable.file_digest(folder / name) == digest for name, digest in listed.items())
     except (durable.Damaged, OSError):
         return False
-
-
-def _checksums(folder: Path) -> dict[str, str]:
-    files = [path for path in sorted(folder.rglob("*")) if path.is_file()]
-    return {path.relative_to(folder).as_posix(): durable.file_digest(path) for path in files}
 
 
 class Checkpoints:

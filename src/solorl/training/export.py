@@ -9,7 +9,7 @@ from typing import Any
 from solorl import durable
 from solorl.backends.settings import Blueprint, OptimizerSettings
 from solorl.errors import InputError, RunError
-from solorl.models import pretrained
+from solorl.models import checksums, pretrained
 from solorl.models.settings import ModelSettings
 from solorl.store import layout
 from solorl.store.folder import read_manifest
@@ -37,6 +37,11 @@ def finished_run(given: Path) -> Path:
                 "Download the adapter with `tinker checkpoint download`, and merge it with PEFT."
             )
         raise InputError(f"{folder / layout.FINAL} holds no weights. Remove it, and resume the run to write it again.")
+    if damaged := checksums.first_damaged(folder / layout.FINAL):
+        raise InputError(
+            f"{damaged} is damaged: it is not as the run wrote it. "
+            "Run the command that trained it again, which writes it anew, and then export."
+        )
     return folder
 
 
@@ -56,6 +61,7 @@ def export_run(run: Path, out: Path, card: Callable[[Any, bool], str]) -> None:
         blueprint = Blueprint(settings, OptimizerSettings(), 0, str(final))
         save_merged(blueprint, manifest["identity_parts"]["model.stop_ids"], stage)
         tokenizer.save_pretrained(stage)
+        checksums.write(stage, stage.glob("*.safetensors"))  # only of the weights: the rest is the user's to edit
         (stage / "README.md").write_bytes(card(tokenizer, any(stage.glob("*.py"))).encode(errors="backslashreplace"))
 
 

@@ -11,6 +11,7 @@ from typing import Any
 
 from solorl import durable, plugins, progress
 from solorl.errors import InputError, RunError, Stopped
+from solorl.models import checksums
 from solorl.store import folder as folders
 from solorl.store import layout
 from solorl.store.layout import evaluation_path, sampled_path
@@ -169,6 +170,7 @@ class Run:
         with progress.phase("saving the weights"), durable.write_folder(self.folder / layout.FINAL) as final:
             self.session.call(lambda learner: learner.export(final))
             self.setup.task.chat.tokenizer.save_pretrained(final)
+            checksums.write(final, filter(Path.is_file, final.rglob("*")))
         durable.write_if_changed(self.folder / layout.EVALUATION, durable.encode_rows(rows))
         before = durable.read_rows(evaluation_path(self.folder, 0))
         summary = {

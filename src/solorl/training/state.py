@@ -1,10 +1,12 @@
 """Where a run's folder stands, read without writing: whether a recipe may resume it, and whether it is complete."""
 
+import logging
 from pathlib import Path
 from typing import Any
 
 from solorl import durable
 from solorl.errors import InputError
+from solorl.models import checksums
 from solorl.recipes.identity import changes, mends_reward, refuse_changes
 from solorl.records import fingerprint
 from solorl.store import layout
@@ -16,6 +18,8 @@ from solorl.training.evaluation import Evaluator, Rows
 from solorl.training.metrics import Totals
 from solorl.training.regrading import refuse_other_answers
 from solorl.training.setup import Setup
+
+logger = logging.getLogger(__name__)
 
 
 class RunState:
@@ -91,6 +95,9 @@ class RunState:
             and durable.holds(folder / layout.EVALUATION, durable.encode_rows(rows))
             and durable.holds(folder / layout.METRICS, self.metrics)
         )
+        if complete and (damaged := checksums.first_damaged(folder / layout.FINAL)):
+            logger.warning("%s is damaged, so %s/ is written again from the checkpoint.", damaged, layout.FINAL)
+            return None
         return summary if complete else None
 
     def check_curve(self) -> None:

@@ -28,6 +28,7 @@ from solorl.engine.scheduler import generate
 from solorl.engine.selection import choose_engine
 from solorl.engine.tape import Tape
 from solorl.errors import BackendError
+from solorl.models.multimodal import name_for_both_classes
 from solorl.models.pretrained import load_tokenizer
 from solorl.records import Datum, Loss
 
@@ -190,6 +191,8 @@ class LocalLearner:
     def export(self, folder: Path) -> None:
         try:
             export_policy(self.policy, folder)
+            if self.adapted:
+                name_for_both_classes(folder, self.policy.get_base_model(), self.blueprint.model)
             if self.adapted and Path(self.blueprint.model.name).is_file():
                 # Only solorl reads a checkpoint file, so the adapter gets its base beside it.
                 load_base(self.blueprint.model, torch.device("cpu")).save_pretrained(folder)

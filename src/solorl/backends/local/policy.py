@@ -81,6 +81,8 @@ def _load_adapter(model: Any, folder: str, base: str) -> Any:
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("error", message=".*missing adapter keys.*")
+            # A multimodal checkpoint's adapter also has the names of its other class.
+            warnings.filterwarnings("ignore", message=r".*unexpected adapter keys: \['[\w.]*\.language_model\.")
             return peft.PeftModel.from_pretrained(model, folder, is_trainable=True).eval()
     except (OSError, RuntimeError, UserWarning, ValueError) as error:
         reason = str(error).strip().splitlines()[0][:200]
