@@ -9,8 +9,9 @@ from typing import Any
 
 from solorl import durable
 from solorl.experiments.verdict import Comparison, verdict_table
-from solorl.reporting.formats import amount, are_fractions, score
+from solorl.reporting.formats import amount, are_fractions, score, scored_items
 from solorl.store import layout
+from solorl.store.scores import has_passes, is_accuracy
 from solorl.terminal import text_table
 
 Block = str | list[list[str]]
@@ -48,6 +49,7 @@ class RunResult(_Printable):
 
     @property
     def accuracy(self) -> float:
+        """The mean score of the items that got one. `summary["measure"]` says whether that is an accuracy."""
         return self.summary["accuracy"]
 
     @property
@@ -60,14 +62,22 @@ class RunResult(_Printable):
         return durable.read_rows(self.folder / layout.METRICS)
 
     def _blocks(self) -> Iterator[Block]:
-        summary, fractions = self.summary, are_fractions([self.accuracy, self.accuracy_before])
+        summary, manifest = self.summary, durable.read_derived(self.folder / layout.MANIFEST)
+        fractions = is_accuracy(summary, manifest) and are_fractions([self.accuracy, self.accuracy_before])
         measure = "Accuracy" if fractions else "Mean score"
-        result = f"{measure} {score(self.accuracy, fractions)} on {summary['eval_items']:,} items"
+        items, ungraded = summary["eval_items"], summary.get("ungraded_items", 0)
+        result = f"{measure} {score(self.accuracy if ungraded < items else None, fractions)} on "
+        result += scored_items(items, ungraded)
         if "steps" in summary:
             spent = f"{summary['steps']:,} steps, {summary['rollouts']:,} rollouts and {amount(summary['seconds'])} s"
             result += f", from {score(self.accuracy_before, fractions)}, after {spent} of training"
         yield result + "."
-        if "pass_at" in summary:
+        if terms := summary.get("terms"):
+            rows = [[name, score(term["mean"], False), str(term["items"])] for name, term in terms.items()]
+            yield [["reward term", "mean", "items"], *rows]
+        if "sampled_score" in summary:
+            yield f"Sampled replies have a mean score of {score(summary['sampled_score'], False)}."
+        if has_passes(summary, manifest):
             yield ", ".join(f"pass@{k} {value:.1%}" for k, value in summary["pass_at"].items())
         for column, parts in summary.get("accuracy_by", {}).items():
             rows = [[value, score(part["accuracy"], fractions), str(part["items"])] for value, part in parts.items()]
@@ -91,7 +101,7 @@ class ExperimentResult(_Printable):
 
     def _blocks(self) -> Iterator[Block]:
         arms = self.verdict["arms"]
-        fractions = are_fractions(
+        fractions = all(map(_gives_accuracy, layout.run_folders(self.folder))) and are_fractions(
             value for runs in arms.values() for value in runs["accuracy"] + runs["accuracy_before"]
         )
         rows = [["arm", "before", "after", "by seed", "rollouts", "tokens", "seconds", "problems"]]
@@ -106,6 +116,10 @@ class ExperimentResult(_Printable):
             yield "The comparisons are of the area under the learning curve."
         yield verdict_table(self.comparisons)
         yield f"The report is {self.folder / layout.REPORT}."
+
+
+def _gives_accuracy(run: Path) -> bool:
+    return is_accuracy(*(durable.read_derived(run / name) for name in (layout.SUMMARY, layout.MANIFEST)))
 
 
 @dataclass(frozen=True, repr=False)

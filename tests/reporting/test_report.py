@@ -44,7 +44,7 @@ def test_training_leaves_the_reports_that_the_files_alone_give_anywhere(experime
         assert str(finished_experiment.folder.parent) not in page.read_text()
 
 
-@pytest.mark.parametrize("measure", ["Training reward", "Held-out accuracy"])
+@pytest.mark.parametrize("measure", ["Training reward", "Held-out score"])
 @pytest.mark.parametrize("against", ["rollouts", "seconds"])
 def test_every_seed_has_a_curve_and_every_arm_their_mean(experiment, measure, against):
     lines = Page(experiment).lines(f"{measure} against {against}")
@@ -94,7 +94,7 @@ def test_a_run_can_be_reported_while_it_trains(tiny_model, tmp_path):
     solorl.train(runs.recipe(tiny_model), tmp_path, rewards=reporting, quiet=True)
     assert [len(page.data["rollouts"]) for page in pages] == [0, 0, 8, 16, 24]
     assert all("Not finished" in page.text for page in pages)
-    assert "Accuracy went from" in (tmp_path / "report.html").read_text()
+    assert "The mean score went from" in (tmp_path / "report.html").read_text()
 
 
 def test_a_failed_run_leaves_a_report_with_the_cause(tiny_model, tmp_path):

@@ -16,6 +16,7 @@ def test_an_experiment_shows_its_arms_and_its_verdict(finished_experiment):
 
 def test_a_run_shows_its_accuracy_and_escapes_a_column(run):
     summary = {"accuracy": 0.5, "accuracy_before": 0.25, "eval_items": 4, "steps": 3, "rollouts": 24, "seconds": 1234.5}
+    summary["measure"] = "accuracy"
     result = RunResult(run, summary | {"accuracy_by": {"topic": {HOSTILE: {"accuracy": 0.5, "items": 4}}}})
     assert repr(result).startswith("Accuracy 50.0% on 4 items, from 25.0%, after 3 steps, 24 rollouts and 1,234 s")
     assert html.escape(HOSTILE) in result._repr_html_() and "<script" not in result._repr_html_()

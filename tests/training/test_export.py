@@ -83,7 +83,7 @@ def test_the_card_gives_the_recipe_and_the_evaluation_and_no_folder(tiny_model, 
     run = train(tiny_model, tmp_path / "run", task__train=data, task__eval=data)
     exported = solorl.export(run, tmp_path / "merged")
     card, recipe = (exported / "README.md").read_text(), tomllib.loads(block(exported, "toml"))
-    assert f"| accuracy | {json.loads((run / 'summary.json').read_text())['accuracy']:.1%} |" in card
+    assert f"| mean score | {json.loads((run / 'summary.json').read_text())['accuracy']:.4g} |" in card
     assert "6 of 6 evaluation problems are also training problems" in card
     assert solorl.Recipe(**recipe).optimizer.lr == 0.01 and recipe["task"]["train"] == "sums.jsonl"
     assert not [path for path in exported.iterdir() if str(tmp_path.parent).encode() in path.read_bytes()]

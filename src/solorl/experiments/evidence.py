@@ -84,6 +84,7 @@ class _Run:
     def __init__(self, folder: Path, arm: str, terms: Terms) -> None:
         self.folder, self.arm, self.terms = folder, arm, terms
         self.unit, self.amount = SPENT[terms["budget"]["unit"]], terms["budget"]["amount"]
+        self._ungraded: set[str] = set()
         self.summary = durable.read_derived(folder / layout.SUMMARY)
         if self.summary.get(self.unit, 0) < self.amount:
             raise RunError(f"{folder} is not complete, so there is no verdict. Run `solorl compare` again to finish.")
@@ -92,13 +93,15 @@ class _Run:
         """The plan has checked that the arms share their items and grader, so no evaluator's id is passed on."""
         path = self.folder / layout.EVALUATION
         final = self._values(path, "Remove it, and run the same `solorl compare`.")
-        return Scores(str(path), self._areas(final) if self.terms["metric"] == "area" else final)
+        values = self._areas(final) if self.terms["metric"] == "area" else final
+        return Scores(str(path), values, ungraded=frozenset(self._ungraded))
 
     def _values(self, path: Path, way_out: str) -> dict[str, float]:
         rows, items = durable.read_rows(path), self.summary["eval_items"]
         if any(row.get("evaluator_id") != self.terms["evaluators"][self.arm] for row in rows):
             raise RunError(f"{path} is from another evaluator than the plan's, so there is no verdict. {way_out}")
         values = {row["item_id"]: row["value"] for row in rows}
+        self._ungraded.update(row["item_id"] for row in rows if row.get("ungraded"))
         if not len(values) == len(rows) == items:
             found = f"{len(rows):,} rows for {len(values):,} of the {items:,} items"
             raise RunError(f"{path} has {found}, so there is no verdict. {way_out}")

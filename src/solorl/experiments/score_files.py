@@ -40,6 +40,7 @@ class ScoreRow(NamedTuple):
     item: str
     value: float
     evaluator: str
+    ungraded: bool
 
 
 def score_rows(path: Path) -> tuple[list[ScoreRow], list[str]]:
@@ -57,15 +58,15 @@ def score_rows(path: Path) -> tuple[list[ScoreRow], list[str]]:
     if reading.skipped:
         cut_off = next((note for note in notes if "cut off" in note), notes[-1])
         raise InputError(f"{cut_off} A verdict needs every row: write the file again.")
-    texts = [_tidy(value) for _, _, value, _ in rows if isinstance(value, str) and "," in value]
+    texts = [_tidy(value) for _, _, value, *_ in rows if isinstance(value, str) and "," in value]
     decimal_comma = any(_NUMBER.fullmatch(text) and not _THOUSANDS.fullmatch(text) for text in texts)
     return [
-        ScoreRow(where, item, _number(value, decimal_comma, f"{where}: item {quoted(item)}"), evaluator)
-        for where, item, value, evaluator in rows
+        ScoreRow(where, item, _number(value, decimal_comma, f"{where}: item {quoted(item)}"), evaluator, ungraded)
+        for where, item, value, evaluator, ungraded in rows
     ], notes
 
 
-def _cells(path: Path, reading: Reading) -> Iterator[tuple[str, str, Any, str]]:
+def _cells(path: Path, reading: Reading) -> Iterator[tuple[str, str, Any, str, bool]]:
     for table in tables(path, reading):
         with blamed_on(table.origin):
             for number, row in table.rows():
@@ -81,7 +82,7 @@ def _cells(path: Path, reading: Reading) -> Iterator[tuple[str, str, Any, str]]:
                     raise InputError(f"{where}: {subject} among the columns {listed(row)}. {_RENAME}.")
                 if not item:
                     raise InputError(f"{where}: the item_id is empty. Fill it in.")
-                yield where, item, row[value_key], _name(row.get(evaluator_key))
+                yield where, item, row[value_key], _name(row.get(evaluator_key)), row.get("ungraded") is True
 
 
 @lru_cache(maxsize=64)

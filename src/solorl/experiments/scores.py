@@ -22,6 +22,8 @@ class Scores:
     evaluator_id: str | None = None
     notes: tuple[str, ...] = ()
     """What reading the file guessed or left out, such as a row of totals."""
+    ungraded: frozenset[str] = frozenset()
+    """The items that no reward term scored. Their values mean nothing."""
 
 
 def read_scores(path: str | Path) -> Scores:
@@ -44,11 +46,14 @@ def read_scores(path: str | Path) -> Scores:
                 f"{row.where}: the evaluator_id is {quoted(row.evaluator)}, but earlier rows have {quoted(evaluator)}. "
                 "Score every item with the same evaluator."
             )
-    return Scores(str(path), values, evaluator or None, tuple(notes))
+    return Scores(str(path), values, evaluator or None, tuple(notes), frozenset(r.item for r in rows if r.ungraded))
 
 
 def pair(arms: Mapping[str, Sequence[Scores]], bounds: tuple[float, float]) -> np.ndarray:
-    """The scores as [arms, seeds, items], with the items in an order that depends only on their ids."""
+    """The scores as [arms, seeds, items], with the items in an order that depends only on their ids.
+
+    An item that lacks a score in any run is left out.
+    """
     _check_seeds(arms)
     runs = [run for seeds in arms.values() for run in seeds]
     _check_evaluators(runs)
@@ -57,7 +62,9 @@ def pair(arms: Mapping[str, Sequence[Scores]], bounds: tuple[float, float]) -> n
             raise InputError(f"{run.source} has no scores. Evaluate at least one item.")
         _check_has_items(run, runs[0])
         _check_has_items(runs[0], run)
-    ids = sorted(runs[0].values, key=lambda item: hashlib.sha256(item.encode(errors="surrogatepass")).digest())
+    if not (scored := runs[0].values.keys() - {item for run in runs for item in run.ungraded}):
+        raise InputError("No item has a score in every run. Have the reward return a number, and not None, for more.")
+    ids = sorted(scored, key=lambda item: hashlib.sha256(item.encode(errors="surrogatepass")).digest())
     return np.array([[_in_order(run, ids, bounds) for run in seeds] for seeds in arms.values()])
 
 

@@ -98,6 +98,8 @@ def decide(
         bounds=(float(bounds[0]), float(bounds[1])),
     )
     parts = [_finding(result), _scope(result, table, scores)]
+    if left_out := len(arms[names[0]][0].values) - items:
+        parts.append(f"It leaves out {left_out:,} more that got no score in some run.")
     if result.verdict == "inconclusive":
         parts.append(_way_to_settle(result, table, reach))
     return replace(result, sentence=" ".join(parts))

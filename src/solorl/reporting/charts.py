@@ -147,7 +147,8 @@ def interval_chart(study: Study) -> dict[str, Any] | None:
     if not (comparisons := study.verdict.get("comparisons")):
         return None
     scale, unit = (100, "percentage points") if comparisons[0]["bounds"] == [0, 1] else (1, "score")
-    measure = "area under the learning curve" if study.verdict["metric"] == "area" else "held-out accuracy"
+    final = "held-out accuracy" if study.fractions else "held-out score"
+    measure = "area under the learning curve" if study.verdict["metric"] == "area" else final
     margin = comparisons[0]["margin"] * scale
     ends = [each[end] * scale for each in comparisons for end in ("low", "high")]
     x = Axis.around(f"difference in {measure}, {unit}", [*ends, -margin, margin], 0, 100, 7)

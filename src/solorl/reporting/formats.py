@@ -14,6 +14,11 @@ def score(value: float | None, fraction: bool = True) -> str:
     return f"{value:.1%}" if fraction and are_fractions([value]) else f"{value:.4g}"
 
 
+def scored_items(items: int, ungraded: int, noun: str = "items") -> str:
+    """What a mean is over."""
+    return f"{items - ungraded:,} {noun}" + f" ({ungraded:,} more got no score)" * bool(ungraded)
+
+
 def amount(value: float) -> str:
     return f"{value:,.0f}" if value >= 10 else f"{value:.2g}"
 

@@ -6,10 +6,11 @@ from contextlib import suppress
 from typing import Any
 
 from solorl import durable
-from solorl.reporting.formats import are_fractions, score
+from solorl.reporting.formats import are_fractions, score, scored_items
 from solorl.reporting.reading import RunFiles
 from solorl.reporting.recipe_text import as_toml, short_name, task_name
 from solorl.store.formats import read_rollouts
+from solorl.store.scores import has_passes, is_accuracy
 
 _USE = """\
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -39,9 +40,6 @@ def model_card(run: RunFiles, tokenizer: Any, has_code: bool) -> str:
     on_hub = base == recipe["model"]["name"]
     front = ["library_name: transformers", "pipeline_tag: text-generation", "tags: [solorl, reinforcement-learning]"]
     how = f"A LoRA adapter of rank {rank} is merged into the weights, in float32" if rank else "All weights trained"
-    scores = [("accuracy before training", summary["accuracy_before"]), ("accuracy", summary["accuracy"])]
-    scores += [(f"pass@{k}, sampled", value) for k, value in summary.get("pass_at", {}).items()]
-    fractions = are_fractions(value for _, value in scores)
     versions = ", ".join(f"{name} {run.manifest['versions'].get(name)}" for name in ("solorl", "torch", "transformers"))
     # The rest of the note names a file of this machine.
     overlap = [note.partition(", such as")[0] + "." for note in run.manifest["notes"] if "also training" in note]
@@ -53,16 +51,28 @@ def model_card(run: RunFiles, tokenizer: Any, has_code: bool) -> str:
         "## How to prompt it",
         *_usage(run, tokenizer, has_code),
         "## Evaluation",
-        f"One seed, on {summary['eval_items']:,} held-out problems. Accuracy is of greedy replies.",
-        "\n".join(
-            ["| measure | value |", "|---|---|", *(f"| {name} | {score(value, fractions)} |" for name, value in scores)]
-        ),
+        *_evaluation(run),
         *overlap,
         "## Recipe",
         f"Trained with {versions}. Files are named without their folders.",
         _fenced(as_toml({key: value for key, value in recipe.items() if key != "trackers"}), "toml"),
     ]
     return "\n\n".join(parts) + "\n"
+
+
+def _evaluation(run: RunFiles) -> list[str]:
+    summary = run.summary
+    before, after = summary["accuracy_before"], summary["accuracy"]
+    accuracy = is_accuracy(summary, run.manifest) and are_fractions([before, after])
+    name = "accuracy" if accuracy else "mean score"
+    rows = [(f"{name} before training", score(before, accuracy)), (name, score(after, accuracy))]
+    for term, each in summary.get("terms", {}).items():
+        rows.append((f"mean of {_code(term)}".replace("|", "\\|"), score(each["mean"], fraction=False)))
+    if has_passes(summary, run.manifest):
+        rows += [(f"pass@{k}, sampled", score(value)) for k, value in summary["pass_at"].items()]
+    items = scored_items(summary["eval_items"], summary.get("ungraded_items", 0), "held-out problems")
+    table = ["| measure | value |", "|---|---|", *(f"| {label} | {value} |" for label, value in rows)]
+    return [f"One seed, on {items}. The {name} is of greedy replies.", "\n".join(table)]
 
 
 def _usage(run: RunFiles, tokenizer: Any, has_code: bool) -> list[str]:

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,7 @@ from rich.table import Column
 from rich.text import Text
 
 from solorl import progress
-from solorl.reporting.formats import duration, score
+from solorl.reporting.formats import duration, score, scored_items
 from solorl.store.budgets import SPENT
 from solorl.terminal import printable
 from solorl.training.events import Event
@@ -33,6 +34,8 @@ class _Pace:
     spent: float
     seconds: float
     steps: int | None
+    right_or_wrong: bool = True
+    """Until a step shows that the judging term gives other values than 0 and 1."""
 
 
 class _Bars(Progress):
@@ -138,7 +141,8 @@ class Display(logging.Handler):
             text = _step_text(pace, data, self._starts[folder])
             self._bar(folder, name, pace.spent / pace.total, text) if self.live else self._say(f"{name}: {text}")
         elif event.kind == "evaluated":
-            self._say(f"{name}: accuracy {score(data['accuracy'])} at step {data['step']}, on {data['items']:,} items")
+            figure = f"{data['measure']} {score(data['accuracy'], data['measure'] == 'accuracy')}"
+            self._say(f"{name}: {figure} at step {data['step']}, on {scored_items(data['items'], data['ungraded'])}")
         elif folder in self._tasks:
             self.bars.remove_task(self._tasks.pop(folder))
 
@@ -167,6 +171,12 @@ def _activity_text(activity: progress.Activity) -> str:
     return "  ".join([*parts, f"{duration(activity.seconds)} so far"])
 
 
+def _could_be_a_share(row: Mapping[str, Any]) -> bool:
+    """Of the step's rollouts, or of those that the judge scored."""
+    share = Fraction(row["correct_mean"]).limit_denominator(row["trained_rollouts"])
+    return 0 <= share <= 1 and abs(share - row["correct_mean"]) < 1e-12
+
+
 def _step_text(pace: _Pace, row: Mapping[str, Any], start: Mapping[str, Any]) -> str:
     pace.spent += row[pace.key] if pace.key else 1
     pace.seconds += row["seconds"]
@@ -175,7 +185,9 @@ def _step_text(pace: _Pace, row: Mapping[str, Any], start: Mapping[str, Any]) ->
     left = duration(max(0, pace.total - pace.spent) * pace.seconds / pace.spent)
     parts = [step, f"reward {reward}"]
     if start["judged"] and row["correct_mean"] is not None:
-        parts.append(f"accuracy {score(row['correct_mean'])}")
+        pace.right_or_wrong &= _could_be_a_share(row)
+        name = "accuracy" if pace.right_or_wrong else "score"
+        parts.append(f"{name} {score(row['correct_mean'], pace.right_or_wrong)}")
     if start["needs_ending"]:
         parts.append(f"cut off {row['truncated_share']:.0%}")
     return "  ".join([*parts, f"{row['sampled_tokens'] / max(row['seconds'], 1e-9):,.0f} tokens/s", f"{left} left"])

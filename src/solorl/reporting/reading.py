@@ -14,6 +14,7 @@ from solorl.reporting.formats import are_fractions
 from solorl.store import layout
 from solorl.store.budgets import SPENT
 from solorl.store.folder import read_manifest
+from solorl.store.scores import is_accuracy, mean_value
 
 T = TypeVar("T")
 Rows = list[dict[str, Any]]
@@ -74,7 +75,8 @@ class Study:
 
     @cached_property
     def fractions(self) -> bool:
-        return are_fractions(
+        """Whether the scores are accuracies, and so are shown as percentages."""
+        return all(is_accuracy(run.summary, run.manifest) for run in self.runs if run.manifest) and are_fractions(
             value for run in self.runs for value in (*run.accuracies.values(), run.summary.get("accuracy"))
         )
 
@@ -135,7 +137,7 @@ def read_accuracies(folder: Path, manifest: dict[str, Any], steps: int, most: in
     for step in spread(evaluated, most or len(evaluated)) if manifest else ():
         rows = durable.read_rows(layout.evaluation_path(folder, step))
         if manifest["identity_parts"]["task.eval"].startswith(f"{len(rows)} problems"):
-            accuracies[step] = mean([row["value"] for row in rows])
+            accuracies[step] = mean_value(rows)
     return accuracies
 
 
@@ -146,9 +148,11 @@ def _bears_out(arms: dict[str, list[RunFiles]], verdict: dict[str, Any]) -> bool
             return False
         if any(values != [run.summary[key] for run in runs] for key, values in verdict["arms"][arm].items()):
             return False
-        if any(abs(mean([row["value"] for row in run.final_rows]) - run.summary["accuracy"]) > 1e-9 for run in runs):
+        if any(abs(mean_value(run.final_rows) - run.summary["accuracy"]) > 1e-9 for run in runs):
             return False
     means = {arm: mean([run.summary["accuracy"] for run in runs]) for arm, runs in arms.items()}
+    if any(run.summary.get("ungraded_items") for runs in arms.values() for run in runs):
+        return True  # the verdict is then on the items that every run scored
     return verdict["metric"] != "accuracy" or all(
         abs(sum(means[arm] * weight for arm, weight in each["weights"].items()) - each["difference"]) < 1e-6
         for each in verdict["comparisons"]

@@ -7,6 +7,7 @@ from typing import Any
 from solorl.reporting.formats import amount, score
 from solorl.reporting.reading import RunFiles, Study, mean
 from solorl.reporting.recipe_text import dotted
+from solorl.store.scores import has_passes
 
 _MOST_ROWS = 200
 _COSTS = ("rollouts", "computed_tokens", "seconds", "distinct_problems")
@@ -22,9 +23,13 @@ class Table:
         return [[cell if len(cell) <= 1000 else cell[:1000] + "…" for cell in row] for row in self.rows[:_MOST_ROWS]]
 
 
-def _mean_score(study: Study, values: list[float | None]) -> str:
+def _measure(study: Study) -> str:
+    return "accuracy" if study.fractions else "score"
+
+
+def _mean_score(values: list[float | None], fractions: bool) -> str:
     known = [value for value in values if value is not None]
-    return score(mean(known), study.fractions) if known else "\N{EN DASH}"
+    return score(mean(known), fractions) if known else "\N{EN DASH}"
 
 
 def results(study: Study) -> Table:
@@ -33,7 +38,8 @@ def results(study: Study) -> Table:
     for arm, runs in study.arms.items():
         summaries = [run.summary for run in runs]
         scores = [
-            _mean_score(study, [summary[key] for summary in summaries]) for key in ("accuracy_before", "accuracy")
+            _mean_score([summary[key] for summary in summaries], study.fractions)
+            for key in ("accuracy_before", "accuracy")
         ]
         seeds = ["  ".join(score(summary["accuracy"], study.fractions) for summary in summaries)] * (len(runs) > 1)
         rows.append([arm, *scores, *seeds, *(amount(mean([each[key] for each in summaries])) for key in _COSTS)])
@@ -48,20 +54,24 @@ def progress(study: Study) -> Table:
         latest = "\N{EN DASH}" if step is None else f"{score(run.accuracies[step], study.fractions)} at step {step:,}"
         spent = [amount(run.spent(key)[-1]) for key in ("rollouts", "seconds")]
         rows.append([run.arm, str(run.seed), run.status, f"{run.steps:,}", *spent, latest])
-    return Table(["Arm", "Seed", "Status", "Steps", "Rollouts", "Seconds", "Latest accuracy"], rows)
+    return Table(["Arm", "Seed", "Status", "Steps", "Rollouts", "Seconds", f"Latest {_measure(study)}"], rows)
 
 
 def breakdowns(study: Study) -> Iterator[Table]:
-    """pass@k and accuracy by column, as means over each arm's finished runs."""
+    """pass@k, each reward term and the score by column, as means over each arm's finished runs."""
     arms = {arm: [run.summary for run in runs if run.summary] for arm, runs in study.arms.items()}
     every = [summary for summaries in arms.values() for summary in summaries]
-    names = list(arms) if study.plan else ["Accuracy"]
+    names = list(arms) if study.plan else [_measure(study).capitalize()]
 
-    def row(*path: str) -> list[str]:
-        return [_mean_score(study, [_at(summary, path) for summary in summaries]) for summaries in arms.values()]
+    def row(*path: str, fractions: bool = study.fractions) -> list[str]:
+        return [_mean_score([_at(summary, path) for summary in summaries], fractions) for summaries in arms.values()]
 
-    if sizes := sorted({k for summary in every for k in summary.get("pass_at", {})}, key=int):
-        yield Table(["Sampled", *names], [[f"pass@{k}", *row("pass_at", k)] for k in sizes])
+    means = list(arms) if study.plan else ["Mean"]
+    passing = [run.summary for run in study.runs if run.summary and has_passes(run.summary, run.manifest)]
+    if sizes := sorted({k for summary in passing for k in summary["pass_at"]}, key=int):
+        yield Table(["Sampled", *means], [[f"pass@{k}", *row("pass_at", k, fractions=True)] for k in sizes])
+    if terms := dict.fromkeys(name for summary in every for name in summary.get("terms", ())):
+        yield Table(["Reward term", *means], [[name, *row("terms", name, "mean", fractions=False)] for name in terms])
     columns = {column: parts for summary in every for column, parts in summary.get("accuracy_by", {}).items()}
     for column, parts in columns.items():
         rows = [

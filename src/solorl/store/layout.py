@@ -31,6 +31,13 @@ def sampled_path(run: Path, step: int) -> Path:
     return run / _EVALUATIONS / "sampled" / f"{step:06d}.jsonl"
 
 
+def terms_path(evaluation: Path) -> Path:
+    """Where each reward term's value stands, for the rows of an evaluation."""
+    if evaluation.name == EVALUATION:
+        return evaluation.with_name("eval-terms.jsonl")
+    return evaluation.parent / "terms" / evaluation.name
+
+
 def evaluated_steps(run: Path) -> list[int]:
     """In order, whether their evaluations are whole or not."""
     return sorted(int(file.stem) for file in (run / _EVALUATIONS).glob("*.jsonl") if file.stem.isdecimal())

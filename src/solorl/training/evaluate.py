@@ -70,7 +70,7 @@ def evaluate_weights(recipe: Recipe, folder: Path, weights: str | None, context:
                     sampled = evaluator.run_sampled(
                         session, folder / layout.SAMPLED_EVALUATION, checkpoint_id, on_progress
                     )
-            summary = evaluator.summarize(rows, sampled)
+            summary = evaluator.summarize(greedy, rows, sampled)
             durable.write_json(folder / layout.SUMMARY, summary)
     return summary
 

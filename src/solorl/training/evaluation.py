@@ -1,8 +1,9 @@
 """Greedy evaluation with one row per item, which resumes where it stopped."""
 
+import logging
 import math
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,10 +12,14 @@ from solorl import durable
 from solorl.backends.protocol import Decoding, Request
 from solorl.errors import InputError
 from solorl.records import Rollout, Sample, derive_seed, fingerprint
+from solorl.store import layout
+from solorl.store.scores import graded, mean_value, measure
 from solorl.tasks.prepared import Prompt
 from solorl.training.episodes import run_episodes
 from solorl.training.session import Session
 from solorl.training.setup import Setup
+
+logger = logging.getLogger(__name__)
 
 Rows = list[dict[str, Any]]
 
@@ -75,9 +80,11 @@ class Evaluator:
                 "question": rollout.question,
                 "completion": rollout.text,
                 "truncated": rollout.stop_reason == "length",
-            }
+            } | ({"ungraded": True} if rollout.score.correct is None else {})
 
-        return self._fill(session, path, rows, self.decoding, 1, lambda answers: describe(answers[0]), on_progress)
+        terms = _Terms(layout.terms_path(path), len(rows))
+        keep = terms.add if len(self.task.rewards.identity()) > 1 else None
+        return self._fill(session, path, rows, self.decoding, 1, lambda each: describe(each[0]), on_progress, keep)
 
     def run_sampled(
         self, session: Session, path: Path, checkpoint_id: str, on_progress: Callable[[int, int], None]
@@ -87,8 +94,10 @@ class Evaluator:
         rows, samples = self.stored(path, checkpoint_id, self.sampled_id), self.recipe.evaluation.samples
 
         def describe(answers: Sequence[Rollout]) -> dict[str, Any]:
-            values = [rollout.score.correct or 0.0 for rollout in answers]
-            row = {"item_id": answers[0].problem_id, "value": sum(values) / samples, "samples": samples}
+            values = [rollout.score.correct for rollout in answers if rollout.score.correct is not None]
+            row = {"item_id": answers[0].problem_id, "value": sum(values) / max(len(values), 1), "samples": samples}
+            if not values:
+                row["ungraded"] = True
             passes = sum(value >= 1 for value in values)
             return row | {"passes": passes, "evaluator_id": self.sampled_id, "checkpoint_id": checkpoint_id}
 
@@ -103,6 +112,7 @@ class Evaluator:
         samples: int,
         describe: Callable[[Sequence[Rollout]], dict[str, Any]],
         on_progress: Callable[[int, int], None],
+        keep: Callable[[Sequence[Rollout]], None] | None = None,
     ) -> Rows:
         size = max(1, (256 if decoding.max_tokens <= 128 else 128) // samples)
         while len(rows) < len(self.problems):
@@ -113,6 +123,8 @@ class Evaluator:
             prompts = [self.task.prompt(problem) for problem in self.problems[start : start + size]]
             answers = self._answer(session, prompts, decoding, samples)
             new = [describe(answers[n * samples : (n + 1) * samples]) for n in range(len(rows) - start, len(prompts))]
+            if keep:
+                keep(answers[-len(new) * samples :])
             durable.append_rows(path, new)
             rows += new
             session.advanced()
@@ -127,28 +139,63 @@ class Evaluator:
         episodes = [self.setup.new_episode(*pair) for pair in seeds]
         return run_episodes(episodes, sample, self.task.rewards.score, self.task, self.setup.limits)
 
-    def summarize(self, rows: Rows, sampled: Rows) -> dict[str, Any]:
-        summary: dict[str, Any] = {"accuracy": accuracy(rows), "eval_items": len(rows), "evaluator_id": self.id}
-        if sampled:
-            samples = sampled[0]["samples"]
-            sizes = sorted({samples, *(1 << power for power in range(samples.bit_length()))})
-            summary["pass_at"] = {str(k): pass_at(k, sampled) for k in sizes}
+    def summarize(self, path: Path, rows: Rows, sampled: Rows) -> dict[str, Any]:
+        """`rows` are those of `path`. The key `accuracy` holds the mean of whatever `measure` names."""
+        summary: dict[str, Any] = {"accuracy": mean_value(rows), "eval_items": len(rows), "evaluator_id": self.id}
+        summary["measure"] = measure(rows, self.task.rewards.judged)
+        if ungraded := len(rows) - len(graded(rows)):
+            summary["ungraded_items"] = ungraded
+        if terms := _Terms(layout.terms_path(path), len(rows)).means():
+            summary["terms"] = terms
+        if graded(sampled):
+            summary |= self._sampled_summary(sampled)
         for column in self.recipe.evaluation.by:
             parts = defaultdict(list)
             for problem, row in zip(self.problems, rows, strict=True):
                 parts[str(problem.columns.get(column))].append(row)
             breakdown = {
-                value: {"accuracy": accuracy(part), "items": len(part)} for value, part in sorted(parts.items())
+                value: {"accuracy": mean_value(part), "items": len(graded(part))}
+                for value, part in sorted(parts.items())
+                if graded(part)
             }
             summary.setdefault("accuracy_by", {})[column] = breakdown
         return summary
 
+    def _sampled_summary(self, rows: Rows) -> dict[str, Any]:
+        rewards, samples = self.task.rewards, rows[0]["samples"]
+        out_of_one = len(rewards.identity()) == 1 and all(0 <= row["value"] <= 1 for row in rows)
+        if not (rewards.judged or out_of_one):
+            logger.warning(
+                "No term judges replies right or wrong, so there is no pass@k. Name one in task.eval_reward."
+            )
+            return {"sampled_score": mean_value(rows)}
+        sizes = sorted({samples, *(1 << power for power in range(samples.bit_length()))})
+        return {"pass_at": {str(k): pass_at(k, graded(rows)) for k in sizes}}
 
-def accuracy(rows: Rows) -> float:
-    return math.fsum(row["value"] for row in rows) / len(rows)
+
+class _Terms:
+    """Each term's value for the first `items` of an evaluation. It is written first, so a kill leaves it no shorter."""
+
+    def __init__(self, path: Path, items: int) -> None:
+        self.path, self.rows = path, durable.read_rows(path)[:items]
+        self.whole = len(self.rows) == items
+        """False for an evaluation that was begun without it, which then goes on without it."""
+
+    def add(self, rollouts: Sequence[Rollout]) -> None:
+        if self.whole:
+            self.rows += [{"item_id": each.problem_id, "terms": dict(each.score.terms)} for each in rollouts]
+            durable.write_bytes(self.path, durable.encode_rows(self.rows))
+
+    def means(self) -> dict[str, dict[str, Any]]:
+        """Before weighting, over the items that each term scored."""
+        means = {}
+        for name in self.rows[0]["terms"] if self.whole else ():
+            values = [value for row in self.rows if (value := row["terms"].get(name)) is not None]
+            means[name] = {"mean": math.fsum(values) / len(values) if values else None, "items": len(values)}
+        return means
 
 
-def pass_at(k: int, rows: Rows) -> float:
+def pass_at(k: int, rows: Sequence[Mapping[str, Any]]) -> float:
     """The chance that k of an item's samples, drawn without replacement, hold a right one."""
     misses = [math.comb(row["samples"] - row["passes"], k) / math.comb(row["samples"], k) for row in rows]
     return math.fsum(1 - miss for miss in misses) / len(rows)

@@ -48,4 +48,5 @@ def _drop_results(state: RunState, keep_evaluation: bool) -> None:
         durable.remove_file(path)
     if not keep_evaluation:
         durable.remove_file(evaluation_path(folder, step))
+        durable.remove_file(layout.terms_path(evaluation_path(folder, step)))
     durable.remove_folder(folder / layout.FINAL)

@@ -16,8 +16,9 @@ from solorl.store import folder as folders
 from solorl.store import layout
 from solorl.store.layout import evaluation_path, sampled_path
 from solorl.store.manifest import new_manifest
+from solorl.store.scores import graded, mean_value, measure
 from solorl.training.diagnosis import Conditions, Diagnosis, Finding, judge_evaluation
-from solorl.training.evaluation import Rows, accuracy
+from solorl.training.evaluation import Rows
 from solorl.training.events import Event, Watcher
 from solorl.training.loop import Loop
 from solorl.training.regrading import refuse_other_grades
@@ -98,7 +99,7 @@ class Run:
         task = self.setup.task
         meanings = {
             # Without a term that judges, accuracy is only the reward again.
-            "judged": bool(task.rewards.needs_reference or task.settings.eval_reward or task.own),
+            "judged": task.rewards.judged,
             "needs_ending": self.conditions.needs_ending or self.conditions.masks_truncated,
         }
         self._tell("start", recipe=self.recipe.to_json(), backend=backend, **reached, **meanings)
@@ -115,7 +116,7 @@ class Run:
 
     def _train(self) -> None:
         self._keep_up()
-        diagnosis = Diagnosis(self.conditions, [row["value"] for row in self.state.untrained_rows() or ()])
+        diagnosis = Diagnosis(self.conditions, [row["value"] for row in graded(self.state.untrained_rows() or ())])
         source = RolloutSource(self.setup, self.journal, self.session)
         loop = Loop(source, self.journal, self.session, diagnosis.observe)
         if not self.state.spent():
@@ -156,7 +157,9 @@ class Run:
             rows = self.evaluator.run(self.session, path, key[1], self._evaluating)
             if step == 0:
                 self.context.untrained[key] = rows
-        self._tell("evaluated", step=step, accuracy=accuracy(rows), items=len(rows))
+        counts = {"items": len(rows), "ungraded": len(rows) - len(graded(rows))}
+        name = measure(rows, self.setup.task.rewards.judged)
+        self._tell("evaluated", step=step, accuracy=mean_value(rows), measure=name, **counts)
         self._warn(judge_evaluation(rows, self.conditions), shared_by="/".join(key))
         return rows
 
@@ -176,8 +179,8 @@ class Run:
         summary = {
             "steps": step,
             **self.state.totals.to_json(),
-            "accuracy_before": accuracy(before) if before else None,
-            **self.evaluator.summarize(rows, sampled),
+            "accuracy_before": mean_value(before) if graded(before) else None,
+            **self.evaluator.summarize(evaluation_path(self.folder, step), rows, sampled),
             "skipped_rows": self.setup.task.skipped,
             "path": self.manifest.data["backend"].get("path"),
         }

@@ -42,6 +42,8 @@ class Rewards:
         self._judge = options.eval_reward or next((name for name in self._weights if terms[name].judges), None)
         self._terms = {name: term for name, term in terms.items() if name in self._weights or name == self._judge}
 
+        self.judged: bool = self._judge is not None
+        """Whether a term decides correctness. If none does, evaluation gives the reward."""
         self.needs_reference: bool = any(term.judges for term in self._terms.values())
         self._options = options
         self._functions = [term for term in self._terms.values() if isinstance(term, UserFunction)]
