@@ -4,6 +4,7 @@ import gzip
 import json
 import os
 import resource
+import struct
 import subprocess
 import sys
 import zipfile
@@ -121,3 +122,13 @@ def test_endless_rows_end_at_the_limit(read, monkeypatch):
     monkeypatch.setattr(load, "MAX_ROWS", 500)
     with pytest.raises(InputError, match="row 501: the data has more than the limit of 500 rows"):
         read(iter(lambda: {"question": "Q", "answer": 1}, None))
+
+
+def test_an_arrow_file_whose_offsets_point_beyond_it_is_refused(tmp_path):
+    table = pa.table({"question": ["First?", "Second?"], "answer": ["1", "2"]})
+    with pa.ipc.new_stream(sink := pa.BufferOutputStream(), table.schema) as writer:
+        writer.write_table(table)
+    sound, wild = (struct.pack("<3i", 0, middle, 13) for middle in (6, 2_000_000_000))
+    (tmp_path / "a.arrow").write_bytes(sink.getvalue().to_pybytes().replace(sound, wild))
+    status, said = capped(tmp_path / "a.arrow")
+    assert (status, "damaged or cut off (ArrowInvalid" in said) == (2, True), said

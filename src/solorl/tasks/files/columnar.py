@@ -47,15 +47,14 @@ def _batch_size(metadata: pq.FileMetaData, names: set[str], origin: str) -> int:
 
 
 def arrow_table(path: Path, origin: str, reading: Reading, *, stream: bool) -> Table:
-    def rows() -> Iterator[Row]:
+    def batches() -> Iterator[pa.RecordBatch]:
         with open_bytes(path) as file:
-            if stream:
-                yield from batch_rows(pa.ipc.open_stream(file), origin, reading)
-            else:
-                reader = pa.ipc.open_file(file)
-                yield from batch_rows(map(reader.get_batch, range(reader.num_record_batches)), origin, reading)
+            reader = pa.ipc.open_stream(file) if stream else pa.ipc.open_file(file)
+            for batch in reader if stream else map(reader.get_batch, range(reader.num_record_batches)):
+                batch.validate(full=True)  # Arrow trusts a file's offsets, and would read beyond its memory.
+                yield batch
 
-    return Table(origin, rows, selective=True)
+    return Table(origin, lambda: batch_rows(batches(), origin, reading), selective=True)
 
 
 def batch_rows(batches: Iterable[pa.RecordBatch], origin: str, reading: Reading) -> Iterator[Row]:

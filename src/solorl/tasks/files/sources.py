@@ -33,8 +33,12 @@ def blamed_on(origin: str) -> Iterator[None]:
     """Name the file in whatever a library raises on meeting a damaged one."""
     try:
         yield
-    except (SolorlError, MemoryError):
+    except SolorlError:
         raise
+    except MemoryError:
+        raise InputError(
+            f"{origin} unpacks to more than the memory holds, and may be damaged. Export it again in parts."
+        ) from None
     except OSError as error:
         if error.errno:
             raise InputError(f"{one_line(str(error.filename or origin))} cannot be read: {error.strerror}.") from error
