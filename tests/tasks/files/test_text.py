@@ -73,3 +73,8 @@ def test_bytes_that_are_no_text_are_refused(read):
 @pytest.mark.parametrize("pack", [bytes, gzip.compress, zstandard.compress])
 def test_the_content_and_not_the_name_tells_the_compression(read, name, pack):
     assert read(name, pack("question,answer\ncafé,1\n".encode()))[0].prompt == "café"
+
+
+def test_a_stray_byte_in_another_columns_name_reaches_no_reward(read):
+    problem = read("a.csv", b"question,answer,ann\xe9e\n" + "thé ou café,2,1999\n".encode())[0]
+    assert problem.columns == {"answer": "2", "ann?e": "1999"}

@@ -13,8 +13,10 @@ from solorl.tasks.files.values import json_value, marks_no_value, part_text
 
 FACTS = (
     *("instruction", "body", "context", "contexts", "passage", "passages", "paragraph", "story", "article"),
-    *("document", "documents", "background", "scenario", "premise", "facts"),
+    *("document", "documents", "background", "scenario", "situation", "setup", "premise", "premises", "facts"),
 )
+_BESIDE_A_QUESTION = ("text", "description", "table")
+"""Beside a `prompt` or a `problem`, these are as likely something else."""
 OPTIONS = ("choices", "options", "answer_choices", "answer_options", "endings", "multiple_choice_targets")
 SYSTEM = ("system", "system_prompt", "system_message")
 TEMPLATE_OPTIONS = "chat_template_kwargs"
@@ -44,17 +46,22 @@ class Companions:
         """`is_whole` says that the question may have been put together from these very columns."""
 
         def texts(names: tuple[str, ...]) -> list[str]:
-            parts = [text for name in names if (text := _fact(row[name], name))]
+            # A `text` that holds the question is the row written out for supervised training, with its answer.
+            facts = {name: _fact(row[name], name) for name in names}
+            parts = [text for name, text in facts.items() if text and not (fold(name) == "text" and question in text)]
+            parts = [text for text in parts if text != question]
             return [text for text in parts if text not in question or not (is_whole or len(text) >= _NO_COINCIDENCE)]
 
         return "\n\n".join([*texts(self.before), question, *texts(self.after)])
 
 
-def find_companions(names: Names, taken: Collection[str]) -> Companions:
+def find_companions(names: Names, prompt: str, taken: Collection[str]) -> Companions:
     def free(*wanted: str) -> tuple[str, ...]:
         return tuple(name for each in wanted if (name := names.first(each)) and name not in taken)
 
-    return Companions(free(*FACTS), free("input"), free(*OPTIONS)[:1] or _one_each(names, taken))
+    before = free(*FACTS, *(_BESIDE_A_QUESTION if fold(prompt) in ("question", "query") else ()))
+    after = free("input", "question") if fold(prompt) == "problem" else free("input")
+    return Companions(before, after, free(*OPTIONS)[:1] or _one_each(names, taken))
 
 
 def option_label(name: str) -> str:

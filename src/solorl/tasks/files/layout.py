@@ -119,7 +119,9 @@ def choose_layout(columns: Sequence[str], reading: Reading) -> Layout:
     id_column = names.find(options.id_column) if options.id_column else None
     taken = {*parts, *(column[0] for column in (prompt, *answers[:1], id_column) if column)}
     companions = (
-        find_companions(names, taken) if options.adapt_prompts and not (parts or options.prompt_column) else None
+        find_companions(names, prompt[0], taken)
+        if options.adapt_prompts and not (parts or options.prompt_column)
+        else None
     )
     if companions and companions.options and not (answers or options.answer_column):
         answers = _candidates(None, _OPTION_ANSWERS, names)
@@ -144,7 +146,7 @@ def choose_layout(columns: Sequence[str], reading: Reading) -> Layout:
         doubts += _template_doubts(options.template, names, answer if answer and answer[0] in parts else None)
 
     if reading.columns is None:
-        others = {name: name for name in names if parts or (name,) != prompt}
+        others = {name.encode(errors="replace").decode(): name for name in names if parts or (name,) != prompt}
     else:
         others = {wanted: found[0] for wanted in sorted(reading.columns) if (found := names.spelling(wanted))}
     found_settings = {"system_column": names.first(*SYSTEM), "options_column": names.first(TEMPLATE_OPTIONS)}
