@@ -241,7 +241,8 @@ def _suggest(place: list[str], value: Any) -> str:
         return _nearest(f"{table}.{name}", same, 0)
     if not table:
         beside = {key.rpartition(".")[2]: key for key in known} | beside
-    if near := difflib.get_close_matches(name[:_LONGEST_KEY], beside, 1, 0.8):
+    swapped = [other for other in beside if sorted(other) == sorted(name)]
+    if near := swapped or difflib.get_close_matches(name[:_LONGEST_KEY], beside, 1, 0.8):
         return f" Did you mean '{beside[near[0]]}'?"
     if table:
         return f" [{table}] has: {', '.join(beside)}."
