@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: run test test-slow lint bench
+.PHONY: run test test-slow test-lowest lint bench
 
 run: .venv/core
 	$(BIN)/solorl compare demo --out runs/demo
@@ -12,6 +12,14 @@ test: .venv/dev
 
 test-slow: .venv/dev .venv/bench
 	$(BIN)/pytest --quiet -m slow
+
+# pytest's plugins stay off, since an older release may lack the one that the newer release announces.
+test-lowest: .venv/dev
+	rm -rf .venv/lowest
+	$(BIN)/python -m pip install --quiet --no-compile --no-warn-conflicts --target .venv/lowest $$($(BIN)/python .ci/lowest.py)
+	PYTHONPATH=$(CURDIR)/.venv/lowest PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(BIN)/pytest --quiet -p pytest_timeout \
+		tests/cli/test_program.py tests/recipes/test_limits.py tests/tasks/files/test_saved_forms.py \
+		tests/tasks/files/test_sources.py tests/tasks/files/test_text.py tests/test_decimals.py
 
 lint: .venv/dev
 	$(BIN)/ruff check .
