@@ -49,4 +49,4 @@ def _toml(value: Any) -> str:
     values = tomlkit.array()
     with suppress(ConvertError):
         values.append(value)
-    return values[0].as_string() if values else repr(value)
+    return values.as_string()[1:-1] if values else repr(value)
