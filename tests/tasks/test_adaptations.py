@@ -223,3 +223,9 @@ def test_a_run_from_before_an_adaptation_names_it_and_can_resume_as_it_began(tmp
     with pytest.raises(InputError, match=rf"{cause}.*Set task\.adapt_prompts = false"):
         solorl.train(recipe, run, ["steps=2"], quiet=True)
     assert solorl.train(recipe, run, ["steps=2", "task.adapt_prompts=false"], quiet=True).summary["steps"] == 2
+
+
+@pytest.mark.parametrize("name", ["largest", "arithmetic"])
+def test_a_built_in_task_gives_no_cause_for_a_note(tiny_model, name):
+    made = prepare_task(load_recipe({"model.name": tiny_model, "task.name": name}))
+    assert (made.notes, made.adaptations) == ([], [])

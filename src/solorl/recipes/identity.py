@@ -62,7 +62,7 @@ def changes(stored: Mapping[str, Any], current: Mapping[str, Any]) -> dict[str, 
     changed = {key: f"{key} was {before[key]!r:.150} and is now {after[key]!r:.150}" for key in differing}
     then, now = stored.get(IDENTITY_KEY, []), current.get(IDENTITY_KEY, [])
     if now and not then:
-        changed[_UNADAPTED] = " and ".join(ADAPTATIONS[name] for name in now)
+        changed[_UNADAPTED] = ", and ".join(ADAPTATIONS[name] for name in now)
     elif then and not now:
         changed[IDENTITY_KEY] = "its prompts were adapted (task.adapt_prompts), and now are not"
     return changed

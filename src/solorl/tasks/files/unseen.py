@@ -11,7 +11,7 @@ _ASIDE = re.compile(
     r".*(?:solution|rationale|explanation|reasoning|thought|thinking|response|completion|generation|source|url|author)"
     r"s?\d*|(?:final|correct|expected|gold|long|full)?answers?|groundtruth|rewardmodel|reference|target|label|output"
     r"|cot|equation|formula|messages|conversations?|meta(?:data)?|extrainfo|licen[cs]e|tags?|images?|audio"
-    r"|.*(?:type|category|subject|topic|domain|difficulty|level|date|time)|(?:uu?|task|problem|question)?id"
+    r"|.*(?:type|kind|category|subject|topic|domain|difficulty|level|date|time)|(?:uu?|task|problem|question)?id"
 )
 _DEPTH, _MEMBERS = 4, 50
 
