@@ -91,7 +91,7 @@ OVERRIDES = {
     "steps=": "steps is ''",
     f"seed={2**64}": "seed is",
     "baseline.type=group": "group_size = 1",
-    "baseline.type=grpo": "Choose kernel, group",
+    "baseline.type=grpo": "Did you mean 'group'?",
     "baseline.type=": "there is no type ''",
     "baseline.bandwidth=0": "baseline.bandwidth",
     "group_size=3": "no multiple of group_size",

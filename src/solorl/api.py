@@ -49,7 +49,8 @@ def _contained() -> Iterator[None]:
             yield
     except SystemExit as error:
         frames = traceback.extract_tb(error.__traceback__)
-        place = next(frame for frame in reversed(frames) if not frame.filename.startswith("<"))
+        # Not the library that stands in for `sys.exit`, as W&B does.
+        place = next(frame for frame in reversed(frames) if frame.name != "exit" and not frame.filename.startswith("<"))
         raise RunError(
             f"{place.filename}, line {place.lineno}: {place.name} raised SystemExit({error.code!r}) before the work "
             "was done. Remove the call that exits, and run the same command again."

@@ -99,10 +99,10 @@ def test_no_mask_is_quadratic_in_the_batch(kernels, size):
 
 
 def test_each_prefix_is_computed_once_and_zero_advantages_not_at_all():
-    learner, batch, tokens = open_learner("llama", reuse_activations=False), requests(), []
-    embedding = learner.policy.get_input_embeddings()
+    learner, batch, tokens = open_learner("llama"), requests(), []
+    embedding, decoding = learner.policy.get_input_embeddings(), Decoding(8, 1.0, tuple(range(60)), for_update=True)
     embedding.register_forward_hook(lambda _, inputs, output: tokens.append(inputs[0].numel()))
-    update = sampled_update(learner, batch, Decoding(8, 1.0, tuple(range(60))), [0.0] * 4 + [1.0] * 6)
+    update = sampled_update(learner, batch, decoding, [0.0] * 4 + [1.0] * 6)
     sequences = [datum.prompt_ids + datum.sampled_ids[:-1] for datum in update.datums]
     assert sum(tokens) == count_nodes(sequences)
     tokens.clear()

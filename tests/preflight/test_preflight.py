@@ -4,7 +4,6 @@ import json
 from dataclasses import replace
 
 import pytest
-import torch
 from typer.testing import CliRunner
 
 import solorl
@@ -13,7 +12,7 @@ from solorl.algorithms.baselines import Prediction
 from solorl.backends.local import learner, optimizers
 from solorl.backends.local.learner import LocalLearner
 from solorl.cli.main import app
-from solorl.training import loop
+from solorl.training import rollout_source
 from tests import runs
 
 ARMS = {"groups": {"group_size": 4, "baseline.type": "group"}, "kernel": {}}
@@ -134,7 +133,7 @@ def test_an_optimizer_that_climbs_is_caught(check, plant):
 
 
 def test_a_flipped_sign_in_the_advantages_is_caught(check, plant):
-    plant(loop, "make_datums", lambda sound, rollouts, rows, *rest: sound(rollouts, [-row for row in rows], *rest))
+    plant(rollout_source, "make_datums", lambda sound, each, rows, *rest: sound(each, [-row for row in rows], *rest))
     assert failed(check()) == {"advantages"}
 
 
@@ -173,7 +172,7 @@ def test_groups_and_steps_of_the_wrong_size_are_caught(check, plant):
 
 def test_a_gradient_that_overflows_is_caught(check):
     def huge(**columns):
-        return [float(torch.finfo().max) * value for value in runs.low_ids(**columns)]
+        return [1e30 * value for value in runs.low_ids(**columns)]
 
     assert failed(check(task__rewards=[huge])) == {"updates that were not finite"}
 

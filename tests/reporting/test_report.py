@@ -9,8 +9,10 @@ from hypothesis import strategies as st
 
 import solorl
 from solorl import durable
+from solorl.reporting import viewer
 from solorl.reporting.axes import Axis
 from solorl.reporting.recipe_text import dotted
+from solorl.store.formats import read_rollouts
 from tests import runs
 from tests.reporting.pages import HOSTILE, Page
 
@@ -153,7 +155,7 @@ def test_scores_beyond_one_are_not_percentages(tiny_model, tmp_path):
     assert "Mean score 2.5 on 6 items" in str(result)
 
 
-def test_ten_thousand_steps_of_long_replies_stay_under_ten_megabytes(run):
+def test_ten_thousand_steps_of_long_replies_stay_under_ten_megabytes(run, monkeypatch):
     row, batch = runs.rows(run / "metrics.jsonl")[0], durable.read_sealed(run / "journal/000001.prepare")
     rows = [row | {"step": step, "reward_mean": step % 97 / 97} for step in range(1, 10_001)]
     durable.write_bytes(run / "metrics.jsonl", durable.encode_rows(rows))
@@ -161,8 +163,7 @@ def test_ten_thousand_steps_of_long_replies_stay_under_ten_megabytes(run):
     long = "<\N{GRINNING FACE}" * 4000
     batch["rollouts"] = [rollout | {"text": long, "question": long} for rollout in batch["rollouts"]]
     durable.write_sealed(run / "journal/000001.prepare", batch)
-    for step in range(4, 10_001):
-        (run / f"journal/{step:06d}.prepare").hardlink_to(run / "journal/000001.prepare")
+    monkeypatch.setattr(viewer, "read_rollouts", lambda folder, step: read_rollouts(folder, 1))
     item, summary = runs.rows(run / "eval.jsonl")[0], json.loads((run / "summary.json").read_text())
     for name, value in (("evaluations/000000.jsonl", 0), ("eval.jsonl", 1)):
         items = [item | {"item_id": str(n), "value": value, "completion": long[:1000]} for n in range(1319)]

@@ -4,6 +4,7 @@ import shutil
 import pytest
 
 from tests import runs
+from tests.experiments.conftest import _quick_collections  # noqa: F401
 from tests.training import faulty, folders
 
 

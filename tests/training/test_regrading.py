@@ -43,7 +43,7 @@ def earlier(folder, owner=extraction, name="boxed_answer", rule=last_box):
 
 def test_a_run_whose_grades_all_stand_ends_as_a_new_one_does(saying, out, script, tmp_path):
     with earlier(out):
-        killed(script, ("update", 2), saying(PLAIN), out)
+        killed(script, ("sample", 3), saying(PLAIN), out)
     train(saying(PLAIN), out)
     train(saying(PLAIN), tmp_path / "new")
     assert results(out) == results(tmp_path / "new")

@@ -222,7 +222,7 @@ def test_a_batch_is_on_the_disk_before_its_update(recipe, out, script):
     with pytest.raises(Killed):
         train(recipe(), out)
     journal = {name: json.loads(data.split(b"\n")[1]) for name, data in files(out / "journal").items()}
-    assert len(journal["000002.prepare"]["rollouts"]) == len(journal["000002.prepare"]["advantages"]) == 8
+    assert len(journal["000002.prepare"]["rollouts"]) == len(journal["000002.prepare"]["datums"]) == 8
     assert "000002.commit" not in journal
     (update,) = journal["000001.commit"]["updates"]
     assert update["gradient_norm"] > 0

@@ -63,8 +63,8 @@ class Batch:
             Datum.of(rollouts[row["rollout"]], row["advantages"]) if "rollout" in row else Datum.from_json(row)
             for row in data["datums"]
         ]
-        nested = {"datums": datums, "rollouts": rollouts, "discarded": discarded, "loss": Loss.from_json(data["loss"])}
-        return cls(**data | nested)
+        nested: dict[str, Any] = {"datums": datums, "rollouts": rollouts, "discarded": discarded}
+        return cls(**data | nested | {"loss": Loss.from_json(data["loss"])})
 
 
 @dataclass

@@ -45,12 +45,12 @@ def test_a_run_ends_with_the_local_backends_weights(proxy, server, tiny_model, t
 
 
 def test_a_step_is_one_batch_whose_activations_the_update_reuses(proxy, server, tiny_model, tmp_path, monkeypatch):
-    batches, found, generate, holds = [], [], host.generate, Tape.holds
+    batches, found, generate, locate = [], [], host.generate, Tape.locate
     monkeypatch.setattr(host, "generate", lambda *a, **k: batches.append(len(a[1])) or generate(*a, **k))
-    monkeypatch.setattr(Tape, "holds", lambda *a: found.append(holds(*a)) or found[-1])
+    monkeypatch.setattr(Tape, "locate", lambda *a: found.append(locate(*a)) or found[-1])
     solorl.train(on_tinker(tiny_model, proxy), tmp_path, quiet=True)
     assert batches == [6, 8, 8, 8, 6]
-    assert found == [True] * 3
+    assert [rows is not None for rows in found] == [True] * 3
 
 
 def test_arms_start_from_one_saved_state_and_train_side_by_side(proxy, tiny_model, tmp_path):

@@ -1,0 +1,1 @@
+from tests.training.conftest import out, recipe, script  # noqa: F401
