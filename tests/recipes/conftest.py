@@ -1,1 +1,1 @@
-from tests.training.conftest import out, recipe, script  # noqa: F401
+from tests.training.conftest import _finished, finished, out, recipe, script  # noqa: F401

@@ -238,8 +238,8 @@ class _Deferred(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Any:
         hidden = ctx.recall().requires_grad_(ctx.needs_input_grad[3])
-        del ctx.recall  # or the tape's memory could not be lent again
         with torch.enable_grad():
             output = ctx.layer(hidden)
+        del ctx.recall, ctx.layer  # or the tape's memory could not be lent again
         output.backward(gradient)
         return None, None, None, hidden.grad, None

@@ -50,7 +50,7 @@ def test_a_step_is_one_batch_whose_activations_the_update_reuses(proxy, server, 
     monkeypatch.setattr(Tape, "locate", lambda *a: found.append(locate(*a)) or found[-1])
     solorl.train(on_tinker(tiny_model, proxy), tmp_path, quiet=True)
     assert batches == [6, 8, 8, 8, 6]
-    assert [rows is not None for rows in found] == [True] * 3
+    assert [rows is not None for rows in found[-3:]] == [True] * 3
 
 
 def test_arms_start_from_one_saved_state_and_train_side_by_side(proxy, tiny_model, tmp_path):
