@@ -83,7 +83,7 @@ def load_splits(
     if (overlap := np.isin(held_out.keys, train.keys)).any():
         notes.append(
             f"{overlap.sum():,} of {len(held_out):,} evaluation problems are also training problems, such as "
-            f"{held_out.where(int(overlap.argmax()))}. Accuracy on them may be memory; remove them from one side."
+            f"{held_out.where(int(overlap.argmax()))}. A score on them may be memory; remove them from one side."
         )
     return train, held_out, notes
 

@@ -215,7 +215,7 @@ def judge_evaluation(rows: Sequence[Mapping[str, Any]], conditions: Conditions) 
         yield Finding(
             "evaluation cut off",
             f"{_part(cut, len(rows), 'replies')} in the evaluation were cut off at sampling.max_tokens = "
-            f"{conditions.max_tokens}, so its accuracy may be too low. {_ROOM_TO_END}",
+            f"{conditions.max_tokens}, so its score may be too low. {_ROOM_TO_END}",
         )
 
 
