@@ -91,6 +91,8 @@ def test_a_huge_file_is_refused_unread(tmp_path):
     ("arguments", "words"),
     [
         (["x" * 20_000], "cannot be opened"),
+        (["a\0" * 20_000], "Correct the path"),
+        (["demo", ["task.encoding=\udce9"]], "not valid UTF-8"),
         (["demo", ["x" * 20_000]], "is not an override"),
         (["demo", ["backend.type=" + "x" * 20_000 + ".py:f"]], "backend"),
         (["demo", ["backend.type=" + "x" * 20_000 + ":f"]], "backend"),
@@ -100,7 +102,7 @@ def test_a_huge_file_is_refused_unread(tmp_path):
         (["demo", {"baseline.type": "\udce9"}], "baseline"),
         (["demo", ["baseline.type=mine.py:Own", "baseline.cap=inf"]], "'cap' is stored as JSON"),
     ],
-    ids=range(9),
+    ids=range(11),
 )
 def test_odd_text_and_values_get_a_short_message(arguments, words):
     assert words in refusal(*arguments)

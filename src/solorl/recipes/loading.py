@@ -53,6 +53,8 @@ def arm_recipe(recipe: Recipe, arm: str, seed: int) -> Recipe:
 
 
 def _read(name: str) -> Table:
+    if "\0" in name:
+        raise InputError(f"{name!r:.200} cannot be a file. Correct the path.")
     path, built_in = Path(os.path.expanduser(name)), built_in_recipes()  # noqa: PTH111
     text = ""
     try:
@@ -74,7 +76,7 @@ def _read(name: str) -> Table:
     except OSError as error:
         raise InputError(f"{name:.500} cannot be opened: {error.strerror}.") from None
     except UnicodeError as error:
-        raise InputError(f"{name} is not a text in UTF-8 ({error}). Save the recipe as UTF-8.") from None
+        raise InputError(f"{name:.500} is not a text in UTF-8 ({error}). Save the recipe as UTF-8.") from None
     except (RecursionError, ValueError) as error:
         raise InputError(f"{name} is not TOML: {error!s:.300}. {_syntax_hint(str(error), text)}") from None
     limits.check_shape(table, name)
@@ -199,6 +201,8 @@ def _validate(table: Table, origin: str) -> Recipe:
     except ValidationError as error:
         lines = list(dict.fromkeys(_explain(detail) for detail in error.errors()[: _MOST_FAULTS**2]))
         raise InputError(f"{origin}: " + "\n  ".join(map(_abridged, lines[:_MOST_FAULTS]))) from None
+    except UnicodeEncodeError as error:  # pydantic cannot hold a validator's message that quotes such text
+        raise InputError(f"{origin}: a value is not valid UTF-8, so type it again: {error.object!a:.300}.") from None
 
 
 def _abridged(line: str) -> str:
