@@ -43,6 +43,8 @@ class Conditions:
     """Whether a reward is compared only with those of its own group."""
     slight_reward: float = 0.0
     """The largest difference between rewards that says nothing of a right answer."""
+    judged: bool = True
+    """Whether a term decides correctness. If none does, a mean score is no accuracy."""
 
     @classmethod
     def of(cls, setup: Setup) -> "Conditions":
@@ -57,6 +59,7 @@ class Conditions:
             recipe.loss.mask_truncated,
             recipe.baseline.type == "group",
             slight,
+            task.rewards.judged,
         )
 
 
@@ -138,10 +141,11 @@ class Diagnosis:
             advice = f"Lower sampling.temperature from {temperature:g}, for example to {_COOL}."
         elif temperature:
             advice += f" If it is not, lower sampling.temperature from {temperature:g}."
+        name, form = ("accuracy", ".0%") if self.conditions.judged else ("the score", ".2f")
         if not self._from_the_start:
-            advice = f"If accuracy has fallen in training, lower optimizer.lr. {advice}"
+            advice = f"If {name} has fallen in training, lower optimizer.lr. {advice}"
         return (
-            f"accuracy is {sampled:.0%} in {len(scores):,} sampled rollouts, far under the greedy {greedy:.0%} "
+            f"{name} is {sampled:{form}} in {len(scores):,} sampled rollouts, far under the greedy {greedy:{form}} "
             f"on {items:,} held-out items before training. {advice}"
         )
 
@@ -191,7 +195,8 @@ class Diagnosis:
                 f"To get more right, {cooler}show worked task.examples, or use easier problems in task.train. "
                 "If right replies are marked wrong, check the reward in task.rewards."
             )
-        return f"Accuracy is {accuracy:.0%}. {advice}"
+        figure = f"Accuracy is {accuracy:.0%}" if self.conditions.judged else f"The mean score is {accuracy:.2f}"
+        return f"{figure}. {advice}"
 
     def _ungraded(self) -> str | None:
         if not (ungraded := sum(step.ungraded for step in self._steps)):
