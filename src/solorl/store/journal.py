@@ -64,7 +64,8 @@ class Batch:
             for row in data["datums"]
         ]
         nested: dict[str, Any] = {"datums": datums, "rollouts": rollouts, "discarded": discarded}
-        return cls(**data | nested | {"loss": Loss.from_json(data["loss"])})
+        nested["loss"] = Loss.from_json(data["loss"])
+        return cls(**data | nested)
 
 
 @dataclass
