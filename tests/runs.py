@@ -11,6 +11,11 @@ def low_ids(completion_ids, **_):
     return [sum(token < 130 for token in ids) / len(ids) for ids in completion_ids]
 
 
+def high_ids(completion_ids, **_):
+    """A reward that the tiny model's greedy replies earn little of, so that learning shows in an evaluation."""
+    return [1 - value for value in low_ids(completion_ids)]
+
+
 def starts_low(completion_ids, **_):
     """A reward of 0 or 1."""
     return [float(ids[0] < 130) for ids in completion_ids]

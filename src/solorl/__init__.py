@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from solorl.algorithms.baselines import Baseline
     from solorl.algorithms.baselines.kernel import kernel_baseline
-    from solorl.api import check, compare, evaluate, export, train
+    from solorl.api import check, compare, evaluate, export, sweep, train
     from solorl.errors import InputError, RunError, SolorlError, Stopped
     from solorl.recipes.recipe import Recipe
     from solorl.records import Problem, Rollout
@@ -31,6 +31,7 @@ __all__ = [
     "grade",
     "kernel_baseline",
     "report",
+    "sweep",
     "train",
 ]
 
@@ -38,7 +39,7 @@ __all__ = [
 _MODULES = {
     "algorithms.baselines": ["Baseline"],
     "algorithms.baselines.kernel": ["kernel_baseline"],
-    "api": ["check", "compare", "evaluate", "export", "train"],
+    "api": ["check", "compare", "evaluate", "export", "sweep", "train"],
     "errors": ["InputError", "RunError", "SolorlError", "Stopped"],
     "records": ["Problem", "Rollout"],
     "reporting.report": ["report"],

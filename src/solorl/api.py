@@ -15,6 +15,7 @@ from solorl.algorithms.baselines import Baseline
 from solorl.errors import RunError
 from solorl.experiments.compare import run_experiment
 from solorl.experiments.plan import arm_setups
+from solorl.experiments.sweep import run_sweep
 from solorl.preflight.run import preflight
 from solorl.recipes.loading import Overrides, RecipeSource, arm_recipe, load_recipe
 from solorl.recipes.recipe import Recipe
@@ -23,7 +24,7 @@ from solorl.reporting.progress import Display
 from solorl.reporting.reading import read_study
 from solorl.reporting.trackers import Trackers, require_installed
 from solorl.reporting.upkeep import Reports
-from solorl.results import CheckResult, ExperimentResult, RunResult
+from solorl.results import CheckResult, ExperimentResult, RunResult, SweepResult
 from solorl.store import folder as folders
 from solorl.tasks.rewards.patience import heeding
 from solorl.tasks.task import Task
@@ -101,6 +102,24 @@ def compare(
     require_installed(_trackers_of_arms(loaded))
     with _reporting(loaded, folder, quiet) as context:
         return ExperimentResult(_folder(out), run_experiment(loaded, folder, context))
+
+
+@_contained()
+def sweep(
+    recipe: RecipeSource,
+    out: Folder,
+    overrides: Overrides = (),
+    *,
+    rewards: RewardFunctions | None = None,
+    task: Task | None = None,
+    baseline: Baseline | None = None,
+    quiet: bool = False,
+) -> SweepResult:
+    """Try the values of `[sweep]` on validation problems. It resumes, and takes its arguments, as `train` does."""
+    folder, loaded = _fixed(out), _load(recipe, overrides, rewards, task, baseline)
+    require_installed(loaded.trackers)
+    with _reporting(loaded, folder, quiet) as context:
+        return SweepResult(_folder(out), run_sweep(loaded, folder, context))
 
 
 @_contained()

@@ -35,6 +35,10 @@ class BackendError(RunError):
     """The backend failed, and trying again would not help."""
 
 
+class Diverged(BackendError):
+    """The model gives numbers that are not finite."""
+
+
 class BackendBusy(BackendError):
     """The backend turned a call away without acting on it, so the call can be sent again."""
 

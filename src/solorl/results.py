@@ -9,7 +9,9 @@ from typing import Any
 
 from solorl import durable
 from solorl.experiments.verdict import Comparison, verdict_table
+from solorl.reporting import tables
 from solorl.reporting.formats import amount, are_fractions, score, scored_items
+from solorl.reporting.recipe_text import as_overrides
 from solorl.store import layout
 from solorl.store.scores import has_passes, is_accuracy
 from solorl.terminal import text_table
@@ -115,6 +117,34 @@ class ExperimentResult(_Printable):
         if self.verdict["metric"] == "area":
             yield "The comparisons are of the area under the learning curve."
         yield verdict_table(self.comparisons)
+        if pace := durable.read_derived(self.folder / layout.PACE):
+            table = tables.pace(pace, fractions)
+            yield [table.header, *table.rows]
+        yield f"The report is {self.folder / layout.REPORT}."
+
+
+@dataclass(frozen=True, repr=False)
+class SweepResult(_Printable):
+    """A finished sweep. `summary` is its `sweep.json`."""
+
+    folder: Path
+    summary: dict[str, Any]
+
+    @property
+    def best(self) -> dict[str, Any]:
+        """The chosen value of each key. `train` takes it as its overrides."""
+        return self.summary["best"]
+
+    @property
+    def trials(self) -> list[dict[str, Any]]:
+        return self.summary["trials"]
+
+    def _blocks(self) -> Iterator[Block]:
+        winner = self.folder / self.summary["best_trial"]
+        table = tables.trials(self.summary, _gives_accuracy(winner) and are_fractions(t["score"] for t in self.trials))
+        yield [table.header, *table.rows]
+        yield f"The best is {winner}. Its score was picked as the highest, so it overstates what it will reach."
+        yield f"To train with it, and score it on the evaluation problems, add: {as_overrides(self.best)}"
         yield f"The report is {self.folder / layout.REPORT}."
 
 

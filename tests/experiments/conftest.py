@@ -1,11 +1,1 @@
-import gc
-
-import pytest
-
-
-@pytest.fixture(autouse=True)
-def _quick_collections():
-    """Closing a learner collects garbage, and walking the libraries' objects takes longer than a tiny run."""
-    gc.freeze()
-    yield
-    gc.unfreeze()
+from tests.training.conftest import _quick_collections, out, recipe, script  # noqa: F401

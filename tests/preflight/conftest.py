@@ -1,1 +1,1 @@
-from tests.experiments.conftest import _quick_collections  # noqa: F401
+from tests.training.conftest import _quick_collections  # noqa: F401

@@ -1,11 +1,19 @@
 import functools
+import gc
 import shutil
 
 import pytest
 
 from tests import runs
-from tests.experiments.conftest import _quick_collections  # noqa: F401
 from tests.training import faulty, folders
+
+
+@pytest.fixture(autouse=True)
+def _quick_collections():
+    """Closing a learner collects garbage, and walking the libraries' objects takes longer than a tiny run."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
 
 
 @pytest.fixture

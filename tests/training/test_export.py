@@ -166,13 +166,6 @@ def test_an_exported_model_is_checked_when_it_is_used_and_its_card_may_be_edited
     assert pretrained.weights_digest(str(exported))
 
 
-def test_the_advice_on_an_adapter_as_the_model_fits_where_it_comes_from(finished, tmp_path):
-    with pytest.raises(solorl.InputError, match="solorl export"):
-        train(str(finished / "final"), tmp_path / "run")
-    with pytest.raises(solorl.InputError, match="merge_and_unload"):
-        train(str(shutil.copytree(finished / "final", tmp_path / "sft")), tmp_path / "run")
-
-
 @pytest.mark.filterwarnings("ignore:.*unexpected adapter keys")
 def test_an_adapter_acts_alike_on_a_multimodal_class_and_on_its_language_model(tmp_path):
     text = tiny.BATCHED["qwen3_5_text"] | {"vocab_size": len(tiny.VOCABULARY), "initializer_range": 0.1}

@@ -137,6 +137,7 @@ def _described(view: _View, show: int) -> Iterator[str]:
     if len(layouts) > SHOWN_FILES:
         yield f"and {len(layouts) - SHOWN_FILES:,} more files"
     held_out = f" to train on and {len(task.eval):,} to evaluate on" if task else ""
+    held_out += f", beside {len(task.validation):,} for validation" if task and task.validation else ""
     yield f"Problems: {len(problems):,}{held_out}. Rows skipped: {(task or problems.source).skipped:,}."
     if problems[0].columns:
         yield f"Columns for reward functions: {listed(problems[0].columns, 30)}"

@@ -20,6 +20,7 @@ from solorl.terminal import printable
 COMMANDS: dict[str, Callable[..., None]] = {
     "train": runs.train,
     "compare": runs.compare,
+    "sweep": runs.sweep,
     "check": runs.check,
     "eval": runs.evaluate,
     "verdict": verdict.verdict,

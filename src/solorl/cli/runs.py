@@ -1,4 +1,4 @@
-"""The commands that run a model: train, compare, check and eval."""
+"""The commands that run a model: train, compare, sweep, check and eval."""
 
 import json
 from pathlib import Path
@@ -69,6 +69,20 @@ def compare(
     with output.diverted():
         result = solorl.compare(recipe, out, overrides or [], quiet=quiet)
     _show(result, result.verdict, as_json)
+
+
+def sweep(
+    recipe: RecipeName, out: Out, overrides: Overrides = None, as_json: Json = False, quiet: Quiet = False
+) -> None:
+    """Find the best of several settings, on validation problems.
+
+    It tries every combination of the values in [sweep], and drops poor trials early. The same command resumes it.
+
+    Example: solorl sweep demo --out runs/rates sweep.optimizer.lr=1e-4,3e-4,1e-3
+    """
+    with output.diverted():
+        result = solorl.sweep(recipe, out, overrides or [], quiet=quiet)
+    _show(result, result.summary, as_json)
 
 
 def check(recipe: RecipeName, overrides: Overrides = None, as_json: Json = False, quiet: Quiet = False) -> None:

@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from solorl.engine.kernels.native.weights import PackedWeight
 from solorl.engine.kernels.products import multiply
 from solorl.engine.kernels.sets import NATIVE, TORCH, Kernels
-from solorl.errors import BackendError
+from solorl.errors import Diverged
 
 _CHUNK_BYTES = {"cpu": 32 << 20, "cuda": 128 << 20}
 """At least this many. On a CPU that is too large for glibc's heap, which chunk after chunk would fragment by GBs."""
@@ -113,7 +113,7 @@ class Head:
 
 def require_finite(logprobs: Tensor) -> None:
     if not logprobs.isfinite().all():
-        raise BackendError("The model's logits are not finite. Check its weights, or lower optimizer.lr.")
+        raise Diverged("The model's logits are not finite. Check its weights, or lower optimizer.lr.")
 
 
 def _invert(probabilities: Tensor, places: Tensor, uniforms: Tensor) -> Tensor:

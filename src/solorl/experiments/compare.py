@@ -5,12 +5,14 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager, suppress
 from contextvars import copy_context
+from itertools import islice, pairwise
 from pathlib import Path
 from typing import Any
 
 from solorl import durable, plugins, progress
 from solorl.errors import InputError, RunError, Stopped
-from solorl.experiments.evidence import judge
+from solorl.experiments.evidence import is_settled, judge, judge_look, looks_of
+from solorl.experiments.pace import time_to_accuracy
 from solorl.experiments.plan import Plan, make_plan, record_plan
 from solorl.preflight.run import preflight, require_passed
 from solorl.recipes.recipe import Recipe
@@ -36,28 +38,37 @@ def run_experiment(recipe: Recipe, folder: Path, context: Context) -> dict[str, 
     logger.info("%s", next(iter(plan.setups.values()))[0].task.introduction())
     for note in dict.fromkeys(note for runs in plan.setups.values() for note in runs[0].task.notes):
         logger.warning(note)
-    # Seed by seed, so that an experiment that is stopped early has tried every arm.
-    runs = {
-        layout.run_folder(folder, arm, seed): setups[index]
-        for index, seed in enumerate(plan.seeds)
-        for arm, setups in plan.setups.items()
-    }
     # Without the lock, so that a finished experiment is left as it is, and can be read-only.
     verdict = durable.read_derived(folder / layout.VERDICT)
-    if verdict and _is_done(plan, stored, runs, _survey(runs, context)) and verdict == judge(folder):
+    if verdict and _is_done(folder, plan, stored, _survey(plan.runs(folder), context)) and verdict == judge(folder):
         logger.info("%s is complete.", folder)
         return verdict
     with plugins.pinned(), folders.claim(folder, "experiment") as stored:
-        _reopen(folder, plan, stored, runs, context)
+        record = _reopen(folder, plan, stored, context)
         with _undone_if_refused(folder, stored), folders.recording_failure(folder, dict), recipe.backend.held():
             starts = Starts(folder / layout.STARTS, context.stop)
             if recipe.experiment.preflight:
                 _check_once(folder, plan, starts, context)
-            backends = [setups[0].recipe.backend for setups in plan.setups.values()]
-            _train_all(runs, starts, context, min(backend.side_by_side(len(runs)) for backend in backends))
+            verdict = _train_until_settled(folder, plan, record, starts, context)
             with progress.phase("comparing the arms"):
-                verdict = judge(folder)
+                if pace := time_to_accuracy(folder, plan.terms, verdict):
+                    durable.write_json(folder / layout.PACE, pace)
             durable.write_json(folder / layout.VERDICT, verdict)
+    return verdict
+
+
+def _train_until_settled(
+    folder: Path, plan: Plan, record: dict[str, Any], starts: Starts, context: Context
+) -> dict[str, Any]:
+    backends = [setups[0].recipe.backend for setups in plan.setups.values()]
+    for done, seeds in pairwise([0, *looks_of(plan.terms)]):
+        if done:
+            logger.info("A comparison is inconclusive after %d seeds, so the experiment goes on to %d.", done, seeds)
+        runs = dict(islice(plan.runs(folder, seeds).items(), done * len(plan.setups), None))
+        _train_all(runs, starts, context, min(backend.side_by_side(len(runs)) for backend in backends))
+        with progress.phase("comparing the arms"):
+            if is_settled(verdict := judge_look(folder, record, seeds)):
+                break
     return verdict
 
 
@@ -86,25 +97,28 @@ def _survey(runs: dict[Path, Setup], context: Context) -> list[RunState]:
     return states
 
 
-def _is_done(plan: Plan, stored: dict[str, Any] | None, runs: dict[Path, Setup], states: list[RunState]) -> bool:
-    same_plan = stored is not None and stored.get("hash") == fingerprint(plan.terms)
-    return same_plan and len(states) == len(runs) and all(state.summary() for state in states)
+def _is_done(folder: Path, plan: Plan, stored: dict[str, Any] | None, states: list[RunState]) -> bool:
+    if stored is None or stored.get("hash") != fingerprint(plan.terms):
+        return False
+    seeds = durable.read_derived(folder / layout.VERDICT).get("seeds", plan.seeds)
+    return plan.runs(folder, len(seeds)).keys() <= {state.folder for state in states if state.summary()}
 
 
-def _reopen(folder: Path, plan: Plan, stored: dict[str, Any] | None, runs: dict[Path, Setup], context: Context) -> None:
-    """The verdict goes first, so that no kill leaves it beside a plan or a run that it is not of."""
-    states = _survey(runs, context)
-    if not _is_done(plan, stored, runs, states):
+def _reopen(folder: Path, plan: Plan, stored: dict[str, Any] | None, context: Context) -> dict[str, Any]:
+    """Returns `plan.json`. The verdict goes first, so that no kill leaves it beside a plan or a run it is not of."""
+    states = _survey(plan.runs(folder), context)
+    if not _is_done(folder, plan, stored, states):
         for state in states:
             refuse_other_grades(state.setup.task, state.folder, state.manifest.data)
-        durable.remove_file(folder / layout.VERDICT)
-        durable.remove_file(folder / layout.REPORT)
-    record_plan(folder, plan, stored)
+        for name in (layout.VERDICT, layout.PACE, layout.REPORT):
+            durable.remove_file(folder / name)
+    record = record_plan(folder, plan, stored)
     # Every run takes on a mended reward before any trains, since training clears the failure that allows it.
     for state in states:
         if state.allowed_changes:
             with folders.claim(state.folder, "run"):
                 accept_mending(state)
+    return record
 
 
 def _check_once(folder: Path, plan: Plan, starts: Starts, context: Context) -> None:

@@ -9,6 +9,7 @@ import numpy as np
 
 from solorl import durable
 from solorl.errors import InputError, RunError
+from solorl.experiments.looks import alpha_shares
 from solorl.experiments.scores import Scores
 from solorl.experiments.verdict import Comparison, decide
 from solorl.records import fingerprint
@@ -22,12 +23,32 @@ _REPORTED = (*SPENT.values(), "distinct_problems", "accuracy_before", "accuracy"
 
 
 def judge(folder: Path | str) -> dict[str, Any]:
-    """The content of `verdict.json`. Every planned run must be complete."""
+    """The content of `verdict.json`. Every run up to the deciding look must be complete."""
     plan = _read_plan(folder := Path(folder))
+    for seeds in looks_of(plan["terms"]):
+        if is_settled(verdict := judge_look(folder, plan, seeds)):
+            break
+    return verdict
+
+
+def looks_of(terms: Terms) -> list[int]:
+    return terms.get("looks", [len(terms["seeds"])])
+
+
+def is_settled(verdict: Mapping[str, Any]) -> bool:
+    return all(each["verdict"] != "inconclusive" for each in verdict["comparisons"])
+
+
+def judge_look(folder: Path, plan: Mapping[str, Any], count: int) -> dict[str, Any]:
+    """The verdict on the first `count` seeds, at that look's share of the error rate."""
     terms, changes = plan["terms"], [what for change in plan["changes"] for what in change["what"]]
-    runs = {arm: [_Run(run_folder(folder, arm, seed), arm, terms) for seed in terms["seeds"]] for arm in terms["arms"]}
+    seeds, looks = terms["seeds"][:count], looks_of(terms)
+    runs = {arm: [_Run(run_folder(folder, arm, seed), arm, terms) for seed in seeds] for arm in terms["arms"]}
     scores = {arm: [run.scores() for run in group] for arm, group in runs.items()}
     bounds, caveat = _bounds_that_hold(scores, terms["bounds"]), ""
+    if len(looks) > 1:
+        planned = f"{', '.join(map(str, looks[:-1]))} and {looks[-1]}"
+        caveat += f" Looks were planned at {planned} seeds, and share the error rate."
     if bounds != terms["bounds"]:
         caveat += (
             f" Scores fell outside experiment.bounds, so {bounds[0]:g} and {bounds[1]:g} were taken from the scores; "
@@ -36,8 +57,9 @@ def judge(folder: Path | str) -> dict[str, Any]:
     if changes:
         changed = "; ".join(changes)
         caveat += f" The plan changed after training began ({changed}), so the stated error rate may be too low."
-    comparisons = compare_scores(scores, terms | {"bounds": bounds})
-    return {
+    alpha = terms["alpha"] * alpha_shares(looks)[looks.index(count)]
+    comparisons = compare_scores(scores, terms | {"bounds": bounds, "alpha": alpha})
+    return ({"seeds": seeds, "looks": looks} if len(looks) > 1 else {}) | {
         "comparisons": [
             replace(comparison, sentence=comparison.sentence + caveat).to_json()
             | {"bounds": bounds}

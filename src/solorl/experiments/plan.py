@@ -7,6 +7,7 @@ from typing import Any
 from solorl import codehash, durable
 from solorl.errors import InputError
 from solorl.experiments.evidence import compare_scores
+from solorl.experiments.looks import planned_looks, planned_seeds
 from solorl.experiments.scores import Scores
 from solorl.recipes.identity import changes
 from solorl.recipes.loading import arm_recipe
@@ -30,10 +31,19 @@ class Plan:
     terms: dict[str, Any]
     """All that decides the verdict, as JSON."""
 
+    def runs(self, folder: Path, seeds: int | None = None) -> dict[Path, Setup]:
+        """Those of the first `seeds`. Seed by seed, so that an experiment that is stopped early has tried every arm."""
+        return {
+            layout.run_folder(folder, arm, seed): setups[index]
+            for index, seed in enumerate(self.seeds[:seeds])
+            for arm, setups in self.setups.items()
+        }
+
 
 def make_plan(recipe: Recipe) -> Plan:
     settings, arms = recipe.experiment, list(recipe.arms)
-    seeds, control = settings.seeds or [recipe.seed], settings.control or next(iter(arms), "")
+    given, control = settings.seeds or [recipe.seed], settings.control or next(iter(arms), "")
+    seeds = planned_seeds(given, settings.max_seeds)
     if len(arms) < 2:
         raise InputError(
             "compare needs two or more [arms.NAME] tables. See `solorl recipe demo`, or use `solorl train`."
@@ -59,6 +69,8 @@ def make_plan(recipe: Recipe) -> Plan:
         "evaluators": {arm: evaluator.id for arm, evaluator in evaluators.items()},
         **judging,
     }
+    if len(looks := planned_looks(len(given), len(seeds))) > 1:
+        terms["looks"] = looks
     if settings.metric == "area":
         terms["curves"] = {arm: runs[0].recipe.evaluation.every for arm, runs in setups.items()}
         if flat := [arm for arm in arms if not terms["curves"][arm]]:
@@ -99,7 +111,7 @@ def _setups(recipe: Recipe, seeds: list[int]) -> dict[str, list[Setup]]:
     def task(arm: str) -> PreparedTask:
         own = recipes[arm][0]
         key = [recipe.arms[arm].get(name) for name in ("task", "evaluation", "curriculum")]
-        key += [own.model.name, own.model.tokenizer, own.sampling.max_tokens]
+        key += [own.model.name, own.model.adapter, own.model.tokenizer, own.sampling.max_tokens]
         if not (known := [made for other, made in tasks if other == key]):
             tasks.append((key, prepare_task(own)))
         return known[0] if known else tasks[-1][1]
@@ -152,6 +164,7 @@ def _changes(before: dict[str, Any], after: dict[str, Any]) -> list[str]:
     def readable(terms: dict[str, Any]) -> dict[str, Any]:
         return {key: value for key, value in terms.items() if key != "evaluators"} | {
             "arms": sorted(terms["arms"]),
+            "looks": terms.get("looks", "one"),
             "budget": f"{terms['budget']['amount']:.15g} {terms['budget']['unit']}",
             "contrasts": sorted(_formula(contrast["weights"]) for contrast in terms["contrasts"]),
         }

@@ -200,6 +200,16 @@ def _read_each(file: Path, hold: Callable[[Any], Any]) -> Iterator[tuple[str, An
             yield key, hold(opened.get_tensor(key))
 
 
+def replaces_weights(adapter: str) -> bool:
+    """Whether an adapter brings its own copy of frozen weights, as PEFT saves one that adapts the embeddings."""
+    from safetensors import SafetensorError, safe_open
+
+    with suppress(OSError, SafetensorError), safe_open(Path(adapter) / "adapter_model.safetensors", "np") as opened:
+        keys = opened.keys()
+        return any(".base_layer." in key for key in keys)
+    return False
+
+
 def stop_ids(settings: ModelSettings, config: Any, tokenizer: Any) -> tuple[int, ...]:
     """Every id that the model or its tokenizer calls an end. Nothing else of its generation settings is applied."""
     declared = [tokenizer.eos_token_id, getattr(config.get_text_config(), "eos_token_id", None)]

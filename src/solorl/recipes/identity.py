@@ -12,14 +12,23 @@ from solorl.recipes.recipe import Recipe
 from solorl.settings import Settings
 from solorl.tasks.adaptations import ADAPTATIONS, IDENTITY_KEY
 
-LATER_KEYS: dict[str, Any] = {"baseline.mean_scaling": False, "sampling.stop": []}
+LATER_KEYS: dict[str, Any] = {"baseline.mean_scaling": False, "model.adapter": None, "sampling.stop": []}
 """The keys since 0.1.0 that change results, each with the JSON value that means the behaviour from before it.
 
 At that value a key is left out of the identity, and an identity that lacks the key has that value. A key's default
 may change, but its value here never does.
 """
 UNHASHED_KEYS: frozenset[str] = frozenset(
-    {"task.template", "task.adapt_prompts", "task.reward_seconds", "task.reward_retries"}
+    {
+        "experiment.max_seeds",
+        "sweep",
+        "task.adapt_prompts",
+        "task.reward_retries",
+        "task.reward_seconds",
+        "task.template",
+        "task.validation",
+        "task.validation_size",
+    }
 )
 """The keys since 0.1.0 that change no result, or do so only through something that is hashed, such as the problems."""
 

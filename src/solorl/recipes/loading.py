@@ -15,7 +15,7 @@ from pydantic.fields import FieldInfo
 from solorl import plugins
 from solorl.errors import InputError
 from solorl.recipes import built_in_recipes, counterparts, limits
-from solorl.recipes.recipe import TYPED, Recipe
+from solorl.recipes.recipe import MANY_RUNS, TYPED, Recipe
 from solorl.settings import Settings
 from solorl.tasks.files import is_hub_name
 from solorl.tasks.files.text import encoding_of
@@ -24,7 +24,7 @@ from solorl.tasks.settings import Example
 Table = dict[str, Any]
 RecipeSource = str | os.PathLike[str] | Mapping[str, Any] | Recipe
 Overrides = Mapping[str, Any] | Iterable[str]
-_WHOLE_EXPERIMENT = ("arms", "experiment", "seed", "budget", "max_seconds")
+_WHOLE_EXPERIMENT = ("arms", "experiment", "seed", "budget", "max_seconds", "sweep")
 _LONGEST_KEY, _MOST_FAULTS = 100, 8
 
 
@@ -48,8 +48,18 @@ def arm_recipe(recipe: Recipe, arm: str, seed: int) -> Recipe:
     changes = recipe.arms[arm]
     if shared := [key for key in changes if key in _WHOLE_EXPERIMENT]:
         raise InputError(f"arms.{arm}.{shared[0]}: all arms share this key. Set it outside [arms].")
-    table = {key: value for key, value in _as_table(recipe).items() if key not in ("arms", "experiment")}
-    return _validate(_merged(table, {**_nested(changes), "seed": seed}), f"The arm {arm}")
+    return _one_run(recipe, {**changes, "seed": seed}, f"The arm {arm}")
+
+
+def trial_recipe(recipe: Recipe, settings: Table, origin: str) -> Recipe:
+    if shared := [key for key in settings if key.partition(".")[0] in (*MANY_RUNS, "max_seconds")]:
+        raise InputError(f"sweep.{shared[0]:.100}: this is no setting of one run. Remove it from [sweep].")
+    return _one_run(recipe, settings, origin)
+
+
+def _one_run(recipe: Recipe, changes: Table, origin: str) -> Recipe:
+    table = {key: value for key, value in _as_table(recipe).items() if key not in MANY_RUNS}
+    return _validate(_merged(table, _nested(changes)), origin)
 
 
 def _read(name: str) -> Table:
@@ -105,7 +115,7 @@ def _parse(override: str) -> tuple[str, Any]:
     kinds, value = _kinds(key), _literal(text)
     if text.lower() in ("none", "null") and kinds & {NoneType, Any}:
         return key, None
-    if key.endswith("sampling.stop") and not isinstance(value, list):
+    if key.endswith("sampling.stop") and not key.startswith("sweep.") and not isinstance(value, list):
         # Commas, spaces and brackets may be the stop string itself, so nothing is split or stripped.
         if text.startswith("[") and text.endswith("]"):
             raise InputError(
@@ -119,6 +129,8 @@ def _parse(override: str) -> tuple[str, Any]:
 
 def _kinds(key: str) -> set[Any]:
     """The types that a key takes, without their parameters."""
+    if key.startswith("sweep."):
+        return {list}
     field = known_fields().get(re.sub(r"^arms\.[^.]+\.", "", key))
     annotation = field.annotation if field else Any
     members = get_args(annotation) if get_origin(annotation) in (Union, UnionType) else [annotation]
@@ -153,6 +165,14 @@ def _nested(table: Mapping[str, Any]) -> Table:
     return result
 
 
+def _dotted(table: Table, prefix: str = "") -> Table:
+    """Turn tables into dotted keys."""
+    result: Table = {}
+    for key, value in table.items():
+        result |= _dotted(value, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": value}
+    return result
+
+
 def _merged(base: Table, changes: Table) -> Table:
     result = dict(base)
     for key, value in changes.items():
@@ -175,7 +195,9 @@ def _inherited(name: str, table: Table, kind: Any) -> Table:
 
 def _anchored(value: Any, folder: Path, keys: tuple[str, ...] = ()) -> Any:
     """Make the paths in a table absolute."""
-    is_data = keys[-2:] in (("task", "train"), ("task", "eval"))
+    is_data = keys[-2:] in (("task", "train"), ("task", "eval"), ("task", "validation"))
+    if keys == ("sweep",) and isinstance(value, dict):
+        return {key: _each_anchored(values, folder, key) for key, values in _dotted(value).items()}
     if isinstance(value, dict) and not is_data:
         table = _nested(value) if keys[-2:-1] == ("arms",) else value
         return {key: _anchored(item, folder, (*keys, key)) for key, item in table.items()}
@@ -186,13 +208,19 @@ def _anchored(value: Any, folder: Path, keys: tuple[str, ...] = ()) -> Any:
     text = str(value)
     if keys[-1] in ("type", "rewards"):
         return plugins.anchor(text, folder)
-    if not text or not (is_data or keys[-2:] in (("model", "name"), ("model", "tokenizer"))):
+    if not text or not (is_data or keys[-2:] in (("model", "name"), ("model", "adapter"), ("model", "tokenizer"))):
         return value
     path = folder / os.path.expanduser(text)  # noqa: PTH111
     remote = not text.startswith((".", "~", "/"))
     if is_data:
         remote = "://" in text or (is_hub_name(text) and not os.path.exists(path.parent))  # noqa: PTH110
     return text if remote and not os.path.exists(path) else os.path.normpath(path)  # noqa: PTH110
+
+
+def _each_anchored(values: Any, folder: Path, key: str) -> Any:
+    if not isinstance(values, list | tuple):
+        return values
+    return [_anchored(value, folder, tuple(key.split("."))) for value in values]
 
 
 def _validate(table: Table, origin: str) -> Recipe:

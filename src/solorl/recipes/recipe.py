@@ -20,6 +20,8 @@ from solorl.tasks.settings import TaskSettings
 
 TYPED: dict[str, dict[str, Any]] = {"baseline": BASELINES, "curriculum": CURRICULA, "backend": BACKENDS}
 """The tables whose keys depend on their `type`, with the settings of each built-in type. The first is the default."""
+MANY_RUNS = ("arms", "experiment", "sweep")
+"""The tables that are no part of one run."""
 _OWN: dict[str, Any] = {"baseline": OwnBaselineSettings, "curriculum": OwnCurriculumSettings}
 _SEEDS = 2**63
 _MOST_STOPS, _LONGEST_STOP = 64, 256
@@ -88,6 +90,8 @@ class BudgetSettings(Settings):
 class ExperimentSettings(Settings):
     seeds: list[int] | None = Field(None, min_length=1)
     """Each arm trains once with each; by default only `seed`."""
+    max_seeds: int | None = Field(None, ge=1)
+    """Add seeds at planned looks, up to this many, until no comparison is inconclusive."""
     control: str | None = None
     """The arm that the others are compared with; by default the first."""
     margin: float = Field(0.01, ge=0)
@@ -111,6 +115,12 @@ class ExperimentSettings(Settings):
         if seeds and (len(set(seeds)) < len(seeds) or not 0 <= min(seeds) <= max(seeds) < _SEEDS):
             raise ValueError(f"give distinct whole numbers from 0 to {_SEEDS - 1:,}, not {seeds!r:.60}")
         return seeds
+
+    @model_validator(mode="after")
+    def _has_room_for_seeds(self) -> Self:
+        if self.max_seeds and self.max_seeds < len(self.seeds or ()):
+            raise ValueError(f"max_seeds = {self.max_seeds} is fewer than experiment.seeds holds. Raise it")
+        return self
 
 
 class Recipe(Settings):
@@ -146,6 +156,8 @@ class Recipe(Settings):
     experiment: ExperimentSettings = Field(default_factory=ExperimentSettings)
     arms: dict[str, dict[str, Any]] = Field(default={})
     """For `compare`: a table `[arms.NAME]` for each arm, with the keys that it overrides."""
+    sweep: dict[str, list[Any]] = Field(default={})
+    """For `sweep`: the values to try, by dotted key. Every combination is a trial."""
 
     @field_validator(*TYPED, mode="before")
     @classmethod
@@ -163,13 +175,24 @@ class Recipe(Settings):
             raise ValueError("two names differ only in letter case, and would share a folder. Rename one")
         return arms
 
+    @field_validator("sweep")
+    @classmethod
+    def _can_be_tried(cls, sweep: dict[str, list[Any]]) -> dict[str, list[Any]]:
+        for key, values in sweep.items():
+            if not values:
+                raise ValueError(f"{key:.100} has no values. Give some, or remove the key")
+        if math.prod(map(len, sweep.values())) > limits.MOST_RUNS:
+            raise ValueError(f"its values combine to over {limits.MOST_RUNS:,} trials. Give fewer")
+        return sweep
+
     @model_validator(mode="after")
     def _within_limits(self) -> Self:
         limits.check_numbers(self)
-        if (runs := max(len(self.arms), 1) * len(self.experiment.seeds or [self.seed])) > limits.MOST_RUNS:
+        most, seeds = self.experiment.max_seeds, self.experiment.seeds or [self.seed]
+        if (runs := max(len(self.arms), 1) * (most or len(seeds))) > limits.MOST_RUNS:
+            key = "experiment.max_seeds" if most else "experiment.seeds"
             raise ValueError(
-                f"arms times experiment.seeds is {runs:,} runs, and an experiment has at most {limits.MOST_RUNS:,}. "
-                "Give fewer"
+                f"arms times {key} is {runs:,} runs, and an experiment has at most {limits.MOST_RUNS:,}. Give fewer"
             )
         return self
 
@@ -190,7 +213,7 @@ class Recipe(Settings):
 
     def to_json(self) -> dict[str, Any]:
         """Every key with its value. Python objects are given by name."""
-        return _plain(self.model_copy(update={"task": self.task.resolved()}))
+        return plain(self.model_copy(update={"task": self.task.resolved()}))
 
 
 def settings_class(table_name: str, table: dict[str, Any]) -> Any:
@@ -210,12 +233,12 @@ def settings_class(table_name: str, table: dict[str, Any]) -> Any:
     return own
 
 
-def _plain(value: Any, key: str = "") -> Any:
+def plain(value: Any, key: str = "") -> Any:
     if isinstance(value, BaseModel | dict):
-        return {str(name): _plain(item, name) for name, item in dict(value).items()}
+        return {str(name): plain(item, name) for name, item in dict(value).items()}
     if isinstance(value, list | tuple):
-        in_memory = key in ("train", "eval") and not all(isinstance(item, str | Path) for item in value)
-        return f"<{len(value)} rows>" if in_memory else [_plain(item) for item in value]
+        in_memory = key in ("train", "eval", "validation") and not all(isinstance(item, str | Path) for item in value)
+        return f"<{len(value)} rows>" if in_memory else [plain(item) for item in value]
     if isinstance(value, Path):
         return str(value)
     if isinstance(value, float) and not math.isfinite(value):

@@ -61,7 +61,7 @@ class RunFiles:
 
 @dataclass(frozen=True)
 class Study:
-    """All that one report is about. A single run is a study of one arm."""
+    """All that one report is about. A single run is a study of one arm, and a sweep has one for each trial."""
 
     kind: str
     recipe: dict[str, Any]
@@ -72,6 +72,9 @@ class Study:
     """Empty unless the runs' files bear it out."""
     failure: dict[str, Any] = field(default_factory=dict)
     """An experiment's own, as in its preflight."""
+    pace: dict[str, Any] = field(default_factory=dict)
+    """The time to accuracy, beside a verdict."""
+    sweep: dict[str, Any] = field(default_factory=dict)
 
     @cached_property
     def fractions(self) -> bool:
@@ -92,25 +95,35 @@ def read_study(folder: Path) -> Study:
     manifest = read_manifest(folder)
     if manifest is None:
         found = "holds no run or experiment" if folder.is_dir() else "is no folder"
-        raise InputError(f"{folder} {found}. Give the --out of a `solorl train`, `compare` or `eval`.")
+        raise InputError(f"{folder} {found}. Give the --out of a `solorl train`, `compare`, `sweep` or `eval`.")
     recipe = manifest["recipe"]
+    failure = durable.read_derived(folder / layout.FAILURE)
+    if manifest["kind"] == "sweep":
+        names = [trial["name"] for trial in manifest["trials"]]
+        trials = {name: [_read_planned(folder / name, name, recipe["seed"])] for name in names}
+        return Study(
+            "sweep", recipe, trials, manifest, failure=failure, sweep=durable.read_derived(folder / layout.SWEEP)
+        )
     if manifest["kind"] != "experiment":
         run = _read_run(folder, "run", recipe["seed"])
         return Study(manifest["kind"], recipe, {run.arm: [run]})
     terms = manifest["terms"]
-    arms = {
-        arm: [_read_planned(folder, arm, seed, terms["budget"]) for seed in terms["seeds"]] for arm in terms["arms"]
-    }
     preflight, verdict = durable.read_derived(folder / layout.PREFLIGHT), durable.read_derived(folder / layout.VERDICT)
     preflight = preflight if preflight.get("arms") == terms["arms"] else {}
-    supported = verdict.get("plan_hash") == manifest["hash"] and _bears_out(arms, verdict)
-    failure = durable.read_derived(folder / layout.FAILURE)
-    return Study("experiment", recipe, arms, manifest, preflight, verdict if supported else {}, failure)
+    verdict = verdict if verdict.get("plan_hash") == manifest["hash"] else {}
+    seeds = verdict.get("seeds", terms["seeds"])
+    arms = {
+        arm: [_read_planned(layout.run_folder(folder, arm, seed), arm, seed, terms["budget"]) for seed in seeds]
+        for arm in terms["arms"]
+    }
+    if not (verdict and _bears_out(arms, verdict)):
+        return Study("experiment", recipe, arms, manifest, preflight, failure=failure)
+    pace = durable.read_derived(folder / layout.PACE)
+    return Study("experiment", recipe, arms, manifest, preflight, verdict, failure, pace)
 
 
-def _read_planned(experiment: Path, arm: str, seed: int, budget: dict[str, Any]) -> RunFiles:
+def _read_planned(folder: Path, arm: str, seed: int, budget: dict[str, Any] | None = None) -> RunFiles:
     """A damaged run is shown as a failed one, so that the others can still be seen."""
-    folder = layout.run_folder(experiment, arm, seed)
     try:
         return _read_run(folder, arm, seed, budget)
     except durable.Damaged as error:

@@ -1,6 +1,7 @@
 """A stored recipe as text to read or to pass on."""
 
 import re
+import shlex
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import PurePosixPath, PureWindowsPath
@@ -9,7 +10,7 @@ from typing import Any
 import tomlkit
 from tomlkit.exceptions import ConvertError
 
-_PATH_KEYS = re.compile(r"model\.(name|tokenizer)|task\.(train|eval|rewards)|\w+\.type")
+_PATH_KEYS = re.compile(r"model\.(name|adapter|tokenizer)|task\.(train|eval|validation|rewards)|\w+\.type")
 _PRIVATE = re.compile(r"[._](url|address|key|token|secret|password)$")
 
 
@@ -28,6 +29,11 @@ def dotted(table: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 def as_toml(recipe: Mapping[str, Any]) -> str:
     shared = {key: value for key, value in recipe.items() if key != "arms"}
     return "\n".join(f"{key} = {_toml(value)}" for key, value in dotted(shared).items())
+
+
+def as_overrides(settings: Mapping[str, Any]) -> str:
+    """For a shell."""
+    return shlex.join(f"{key}={'none' if value is None else _toml(value)}" for key, value in settings.items())
 
 
 def short_name(value: Any) -> Any:

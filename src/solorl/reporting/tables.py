@@ -1,12 +1,13 @@
 """The report's tables, as text."""
 
-from collections.abc import Iterator
+import json
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from solorl.reporting.formats import amount, score
 from solorl.reporting.reading import RunFiles, Study, mean
-from solorl.reporting.recipe_text import dotted
+from solorl.reporting.recipe_text import dotted, short_name
 from solorl.store.scores import has_passes
 
 _MOST_ROWS = 200
@@ -45,6 +46,32 @@ def results(study: Study) -> Table:
         rows.append([arm, *scores, *seeds, *(amount(mean([each[key] for each in summaries])) for key in _COSTS)])
     by_seed = ["By seed"] * (len(study.runs) > len(study.arms))
     return Table(["Arm", "Before", "After", *by_seed, "Rollouts", "Computed tokens", "Seconds", "Problems seen"], rows)
+
+
+def pace(record: Mapping[str, Any], fractions: bool) -> Table:
+    """Of `time-to-accuracy.json`."""
+    rows = [[record["control"], amount(record["control_seconds"]), "", ""]]
+    for arm, reached in record["arms"].items():
+        over = f"over {amount(reached['trained'])}"
+        seconds, low, high = (over if reached[k] is None else amount(reached[k]) for k in ("seconds", "low", "high"))
+        share = "" if reached["seconds"] is None else f"{reached['seconds'] / record['control_seconds']:.0%}"
+        rows.append([arm, seconds, low if reached["low"] is None else f"{low} to {high}", share])
+    level = f"{100 * (1 - record['alpha']):.4g}% interval"
+    return Table(["Arm", f"Seconds to {score(record['score'], fractions)}", level, "Of the control's"], rows)
+
+
+def trials(sweep: Mapping[str, Any], fractions: bool) -> Table:
+    """Of `sweep.json`, with the trials that came furthest first."""
+    rows = []
+    for trial in sorted(sweep["trials"], key=lambda each: _standing(each, sweep["best_trial"])):
+        values = [json.dumps(short_name(value), ensure_ascii=False) for value in trial["settings"].values()]
+        status = "best" if trial["name"] == sweep["best_trial"] else trial["status"]
+        rows.append([trial["name"], *values, f"{trial['steps']:,}", _mean_score([trial["score"]], fractions), status])
+    return Table(["Trial", *sweep["trials"][0]["settings"], "Steps", "On validation", "Status"], rows)
+
+
+def _standing(trial: Mapping[str, Any], best: str | None) -> tuple[bool, bool, int, float]:
+    return trial["name"] != best, trial["score"] is None, -len(trial["rounds"]), -(trial["score"] or 0)
 
 
 def progress(study: Study) -> Table:
@@ -129,7 +156,8 @@ def _length(table: dict[str, Any]) -> str:
 
 def differences(study: Study) -> Table:
     """The keys that the arms set for themselves."""
-    shared, own = dotted(study.recipe), {arm: dotted(study.recipe["arms"][arm]) for arm in study.plan and study.arms}
+    arms = study.arms if study.kind == "experiment" else ()
+    shared, own = dotted(study.recipe), {arm: dotted(study.recipe["arms"][arm]) for arm in arms}
     keys = dict.fromkeys(key for table in own.values() for key in table)
     used = {arm: dotted(study.arms[arm][0].manifest.get("recipe", {})) or shared | own[arm] for arm in own}
     return Table(["Key", *own], [[key, *(str(used[arm].get(key, "\N{EN DASH}")) for arm in own)] for key in keys])

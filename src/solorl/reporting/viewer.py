@@ -80,7 +80,10 @@ def items(study: Study) -> tuple[Rows, int]:
 
 def _sides(study: Study) -> dict[str, list[dict[str, dict[str, Any]]]]:
     """For each side and seed, its rows by item. Arms are set side by side only on seeds that all have finished."""
-    if study.plan:
+    if study.kind == "sweep":
+        finished = [trial["name"] for trial in study.sweep.get("trials", ()) if trial["status"] == "finished"]
+        sides = {name: [study.arms[name][0].final_rows] for name in finished}
+    elif study.plan:
         seeds = [runs for runs in zip(*study.arms.values(), strict=True) if all(run.summary for run in runs)]
         sides = {arm: [runs[index].final_rows for runs in seeds] for index, arm in enumerate(study.arms) if seeds}
     else:

@@ -19,7 +19,7 @@ from solorl.errors import InputError, RewardStopped, RunError, SolorlError, Stop
 from solorl.store import layout
 from solorl.store.formats import FORMATS
 
-MANIFESTS = {"run": layout.MANIFEST, "evaluation": layout.MANIFEST, "experiment": layout.PLAN}
+MANIFESTS = {"run": layout.MANIFEST, "evaluation": layout.MANIFEST, "experiment": layout.PLAN, "sweep": layout.PLAN}
 _COMMANDS = {"run": "train", "evaluation": "eval", "experiment": "compare"}
 _LOCK, _HOLDER = ".lock", ".holder"
 _NOBODYS = {_LOCK, _HOLDER, ".DS_Store", "lost+found", *(name + durable.PARTIAL for name in MANIFESTS.values())}

@@ -9,7 +9,7 @@ from typing import Any
 from solorl import durable
 from solorl.store import layout
 
-FORMATS = {"run": 2, "evaluation": 1, "experiment": 1}
+FORMATS = {"run": 2, "evaluation": 1, "experiment": 1, "sweep": 1}
 """The newest of each kind of folder."""
 
 

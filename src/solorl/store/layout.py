@@ -16,7 +16,10 @@ PLAN = "plan.json"
 PREFLIGHT = "preflight.json"
 STARTS = ".starts"
 VERDICT = "verdict.json"
-# Of both.
+PACE = "time-to-accuracy.json"
+# Of a sweep, beside its plan.
+SWEEP = "sweep.json"
+# Of all.
 FAILURE = "failure.json"
 REPORT = "report.html"
 

@@ -1,6 +1,7 @@
 """A task made ready for one model: its problems, their prompts as ids, and the grading of sampled ids."""
 
 from collections.abc import Collection, Iterator, Sequence
+from copy import copy
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -17,14 +18,21 @@ from solorl.tasks.fitting import Fitting
 from solorl.tasks.prompting import Prompt, Prompter
 from solorl.tasks.rewards import Rewards
 from solorl.tasks.settings import TaskSettings
-from solorl.tasks.splits import load_splits
+from solorl.tasks.splits import Split, load_splits
 from solorl.tasks.task import Task, blaming
 
 _FITTED_QUESTIONS = 50_000
 
 
 class PreparedTask:
-    def __init__(self, settings: TaskSettings, model: ModelSettings, max_tokens: int, columns: Collection[str]) -> None:
+    def __init__(
+        self,
+        settings: TaskSettings,
+        model: ModelSettings,
+        max_tokens: int,
+        columns: Collection[str],
+        needs_validation: bool = False,
+    ) -> None:
         """`columns` are those that the run needs beside the rewards' own."""
         self.settings = settings = settings.resolved()
         self.own = _own_task(settings.type)
@@ -34,8 +42,9 @@ class PreparedTask:
         # A task that writes its own prompts places the columns itself.
         own_prompts = self.own is not None and type(self.own).prompt is not Task.prompt
         reading = settings.model_copy(update={"adapt_prompts": False}) if own_prompts else settings
-        self.train, self.eval, self.notes = load_splits(reading, self.own, self.rewards.needs_reference, needed)
-        sources = {id(split.source): split.source for split in (self.train, self.eval)}.values()
+        splits = load_splits(reading, self.own, self.rewards.needs_reference, needed, needs_validation)
+        self.train, self.eval, self.validation, self.notes = splits
+        sources = {id(split.source): split.source for split in self._splits()}.values()
         self.skipped = sum(source.skipped for source in sources)
         self._adaptations = {name for source in sources for name in source.adaptations}
 
@@ -47,6 +56,16 @@ class PreparedTask:
         self.adaptations = sorted(self._adaptations | self.chat.adaptations)
         """The names of the `ADAPTATIONS` that this task needs on this model."""
         self.notes += self._findings(columns)
+
+    def _splits(self) -> list[Split]:
+        return [split for split in (self.train, self.eval, self.validation) if split is not None]
+
+    def on_validation(self) -> "PreparedTask":
+        """The same task, evaluated on its validation problems."""
+        assert self.validation
+        task = copy(self)
+        task.eval = self.validation
+        return task
 
     def _chat(self, model: ModelSettings, config: Any) -> Chat:
         settings, tokenizer = self.settings, pretrained.load_tokenizer(model)
@@ -71,9 +90,10 @@ class PreparedTask:
     def _keep_what_fits(self, config: Any, max_tokens: int) -> int:
         """Drop the problems that are too long, where that is allowed, and return the longest prompt's tokens."""
         fitting = Fitting(self._prompter, pretrained.context_length(config), max_tokens, _embeddings(config))
-        before = len(self.train) + len(self.eval)
+        before = sum(map(len, self._splits()))
         self.train, self.eval = (fitting.kept(split, self.settings.skip_invalid) for split in (self.train, self.eval))
-        if dropped := before - len(self.train) - len(self.eval):
+        self.validation = self.validation and fitting.kept(self.validation, self.settings.skip_invalid)
+        if dropped := before - sum(map(len, self._splits())):
             self.skipped += dropped
             self.notes.append(
                 f"Skipped {dropped:,} problems that do not fit the context of {fitting.context:,} tokens."
@@ -82,7 +102,7 @@ class PreparedTask:
         return fitting.longest_prompt
 
     def _findings(self, columns: Collection[str]) -> Iterator[str]:
-        splits = self.train, self.eval
+        splits = self._splits()
         if self.settings.thinking is not None and self.chat.ignores("enable_thinking"):
             yield "task.thinking does nothing, since the model's chat template has no enable_thinking."
         yield from inspection.unseen_notes(splits, [self.own, *self.rewards.own_code], columns)

@@ -28,6 +28,10 @@ class TaskSettings(FileOptions, RewardOptions):
     """The training problems: a file, folder, glob or hub data set."""
     eval: Any = None
     """The evaluation problems; without it, a seeded split of `train`."""
+    validation: Any = None
+    """The problems that `sweep` chooses by, apart from both of those."""
+    validation_size: int | None = Field(None, ge=1)
+    """Use this many of `validation`; without that key, cut this many from `train`."""
     train_size: int | None = Field(None, ge=1)
     """Train on a seeded choice of this many problems; without it, on all."""
     eval_size: int | None = Field(None, ge=1)
@@ -45,7 +49,7 @@ class TaskSettings(FileOptions, RewardOptions):
 
     _texts = field_validator("system", "instruction", "prefill", "reward_regex")(intact_text)
 
-    @field_validator("train", "eval")
+    @field_validator("train", "eval", "validation")
     @classmethod
     def _can_hold_problems(cls, source: Any) -> Any:
         if isinstance(source, int | float) or (isinstance(source, str) and not source.strip()):

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -56,10 +56,22 @@ class Split(Sequence[Problem]):
         return self.keep(np.sort(np.argsort(self.keys, kind="stable")[:count]))
 
 
+class Splits(NamedTuple):
+    train: Split
+    eval: Split
+    validation: Split | None
+    notes: list[str]
+    """On anything doubtful in them."""
+
+
 def load_splits(
-    settings: TaskSettings, task: Task | None, need_reference: bool, columns: Collection[str] | None
-) -> tuple[Split, Split, list[str]]:
-    """The training problems, the evaluation problems, and notes on anything doubtful in them."""
+    settings: TaskSettings,
+    task: Task | None,
+    need_reference: bool,
+    columns: Collection[str] | None,
+    needs_validation: bool = False,
+) -> Splits:
+    """With `needs_validation`, a recipe that names no validation problems has some cut from `train`."""
 
     def read(source: Any, split: str) -> ProblemSet:
         if isinstance(source, ProblemSet):
@@ -79,13 +91,35 @@ def load_splits(
     else:
         held_out = Split(read(eval_source, "test")).sample(settings.eval_size)
         notes += held_out.source.notes
+    validation = None
+    if settings.validation is not None:
+        validation = Split(read(settings.validation, "validation")).sample(settings.validation_size)
+        notes += validation.source.notes
+    elif settings.validation_size or needs_validation:
+        train, validation = _hold_out(train, settings.validation_size, "validation")
+        if not settings.validation_size:
+            notes.append(
+                f"The recipe has no validation problems, so {len(validation):,} were cut from task.train. "
+                "To choose them yourself, set task.validation or task.validation_size."
+            )
     train = train.sample(settings.train_size)
+    if validation:
+        notes += _validation_overlaps(validation, {"training": train, "evaluation": held_out})
     if (overlap := np.isin(held_out.keys, train.keys)).any():
         notes.append(
             f"{overlap.sum():,} of {len(held_out):,} evaluation problems are also training problems, such as "
             f"{held_out.where(int(overlap.argmax()))}. A score on them may be memory; remove them from one side."
         )
-    return train, held_out, notes
+    return Splits(train, held_out, validation, notes)
+
+
+def _validation_overlaps(validation: Split, others: dict[str, Split]) -> Iterator[str]:
+    for name, other in others.items():
+        if (overlap := np.isin(validation.keys, other.keys)).any():
+            yield (
+                f"{overlap.sum():,} of {len(validation):,} validation problems are also {name} problems, such as "
+                f"{validation.where(int(overlap.argmax()))}. That biases a choice; remove them from one side."
+            )
 
 
 def _sources(settings: TaskSettings, task: Task | None) -> tuple[Any, Any]:
@@ -133,13 +167,13 @@ def _own_problems(task: Task, method: Callable[[], Iterable[Problem] | None]) ->
     return collected
 
 
-def _hold_out(problems: Split, size: int | None) -> tuple[Split, Split]:
+def _hold_out(problems: Split, size: int | None, key: str = "eval") -> tuple[Split, Split]:
     """Split by prompt, so that no copy of an evaluation problem stays behind in training."""
     keys, firsts = np.unique(problems.keys, return_index=True)
     size = size or min(max(1, len(keys) // 10), _LARGEST_SPLIT)
     if size >= len(keys):
         raise InputError(
             f"task.train has {len(keys):,} distinct problems, too few to hold out {size:,} and train on the rest. "
-            "Lower task.eval_size, add problems, or name a file in task.eval."
+            f"Lower task.{key}_size, add problems, or name a file in task.{key}."
         )
     return problems.keep(problems.keys > keys[size - 1]), problems.keep(np.sort(firsts[:size]))

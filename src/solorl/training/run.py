@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from solorl import durable, plugins, progress
-from solorl.errors import InputError, RunError, Stopped
+from solorl.errors import Diverged, InputError, Stopped
 from solorl.models import checksums
 from solorl.store import folder as folders
 from solorl.store import layout
@@ -192,7 +192,7 @@ class Run:
         self._nonfinite_steps = self._nonfinite_steps + 1 if row["nonfinite_updates"] else 0
         advice = "The last good weights are kept. Check the reward's scale, or lower optimizer.lr."
         if self._nonfinite_steps >= _MOST_NONFINITE_STEPS:
-            raise RunError(f"The loss or gradient was not finite in {self._nonfinite_steps} steps in a row. {advice}")
+            raise Diverged(f"The loss or gradient was not finite in {self._nonfinite_steps} steps in a row. {advice}")
         if self._nonfinite_steps:
             logger.warning(
                 "Step %d: the loss or gradient is not finite, so there is no update. %s", row["step"], advice

@@ -10,23 +10,24 @@ from solorl.backends.settings import Blueprint
 from solorl.errors import InputError
 from solorl.models import pretrained
 from solorl.recipes.identity import as_json, recipe_identity
-from solorl.recipes.recipe import Recipe
+from solorl.recipes.recipe import MANY_RUNS, Recipe
 from solorl.records import fingerprint
 from solorl.store.manifest import Definition
 from solorl.tasks.prepared import PreparedTask, Prompt
 from solorl.training.episodes import Episode, Limits
+from solorl.training.origin import resolved
 
 
-def prepare_task(recipe: Recipe) -> PreparedTask:
+def prepare_task(recipe: Recipe, needs_validation: bool = False) -> PreparedTask:
     columns = [*recipe.evaluation.by, *filter(None, [getattr(recipe.curriculum, "column", None)])]
-    return PreparedTask(recipe.task, recipe.model, recipe.sampling.max_tokens, columns)
+    return PreparedTask(recipe.task, resolved(recipe).model, recipe.sampling.max_tokens, columns, needs_validation)
 
 
 class Setup:
     def __init__(
         self, recipe: Recipe, task: PreparedTask | None = None, weights: str | None = None, trains: bool = True
     ) -> None:
-        self.recipe = recipe
+        self.recipe = recipe = resolved(recipe)
         self.task = task or prepare_task(recipe)
         longest = self.task.longest_prompt + recipe.sampling.max_tokens
         self.blueprint = Blueprint(recipe.model, recipe.optimizer, recipe.seed, weights, longest, trains)
@@ -68,11 +69,12 @@ class Setup:
     def start_id(self) -> str:
         """Names the untrained model. A new adapter changes no output, so every seed and rank starts from this one."""
         keys = ("model.name", "model.dtype", "model.tokenizer", "model.chat_template", "backend.type")
-        return fingerprint([*(self.identity[key] for key in keys), *self.task.adaptations])
+        adapter = [self.identity["model.adapter"]] if self.recipe.model.adapter else []
+        return fingerprint([*(self.identity[key] for key in keys), *self.task.adaptations, *adapter])
 
     @property
     def definition(self) -> Definition:
-        recipe = {key: value for key, value in self.recipe.to_json().items() if key not in ("arms", "experiment")}
+        recipe = {key: value for key, value in self.recipe.to_json().items() if key not in MANY_RUNS}
         return Definition(recipe, self.identity, self.code_hashes, self.task.notes)
 
     def _identity(self) -> dict[str, Any]:
@@ -81,6 +83,7 @@ class Setup:
         return recipe_identity(recipe) | {
             **self.task.identity(),
             "model.name": pretrained.weights_digest(recipe.model.name),
+            **({"model.adapter": pretrained.weights_digest(recipe.model.adapter)} if recipe.model.adapter else {}),
             "optimizer.decay_steps": None if recipe.optimizer.decay == "none" else self.decay_steps,
             "evaluation.samples": recipe.evaluation.samples,
             "backend.type": recipe.backend.checkpoints,

@@ -3,7 +3,8 @@
 import gc
 import logging
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -14,11 +15,19 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
 from solorl import process
-from solorl.backends.local import optimizers
+from solorl.backends.local import optimizers, spare
 from solorl.backends.local.footprint import require_room
 from solorl.backends.local.losses import datum_loss
 from solorl.backends.local.options import LocalOptions
-from solorl.backends.local.policy import choose_device, dtype_name, export_policy, load_base, load_policy, packs
+from solorl.backends.local.policy import (
+    choose_device,
+    dtype_name,
+    export_policy,
+    load_base,
+    load_policy,
+    packs,
+    start_adapter,
+)
 from solorl.backends.protocol import Decoding, Request, Sample, Status, Update, UpdateResult
 from solorl.backends.settings import Blueprint
 from solorl.backends.stop_strings import StopStrings
@@ -40,20 +49,32 @@ class LocalLearner:
     def __init__(self, blueprint: Blueprint, settings: LocalOptions, policy: Any = None) -> None:
         self.blueprint, self.settings = blueprint, settings
         self.device = choose_device(settings.device)
+        self._kind = _kind(blueprint, settings) if policy is None else None
+        if loaded := spare.take(self._kind):
+            self.policy, self.engine = loaded
+            start_adapter(self.policy, blueprint.seed)
+            self.engine.weights_changed()
+        else:
+            self.policy, self.engine = self._load(policy)
+        self.adapted = hasattr(self.policy, "get_base_model")
+        self.weights = {name: weight for name, weight in self.policy.named_parameters() if weight.requires_grad}
+        continues = self.adapted and blueprint.model.adapter
+        self._start = {name: weight.detach().clone() for name, weight in self.weights.items() if continues}
+        self._initial: Engine | None = None
+        self._tape: Tape | None = None
+        """The activations of the last samples, until the weights change."""
+
+    def _load(self, policy: Any) -> tuple[Any, Engine]:
+        blueprint, settings = self.blueprint, self.settings
         if policy is None:
             require_room(blueprint, settings, self.device)
         with process.off_the_heap():
             packed = packs(blueprint.model, settings, self.device)
-            self.policy = load_policy(blueprint, self.device, packed) if policy is None else policy
+            policy = load_policy(blueprint, self.device, packed) if policy is None else policy
             if packed:
-                pack_frozen(self.policy)
-            self.adapted = hasattr(self.policy, "get_base_model")
-            model = self.policy.get_base_model() if self.adapted else self.policy
-            self.engine = choose_engine(model, settings, blueprint.model.dtype == "bfloat16")
-        self.weights = {name: weight for name, weight in self.policy.named_parameters() if weight.requires_grad}
-        self._initial: Engine | None = None
-        self._tape: Tape | None = None
-        """The activations of the last samples, until the weights change."""
+                pack_frozen(policy)
+            model = policy.get_base_model() if hasattr(policy, "get_base_model") else policy
+            return policy, choose_engine(model, settings, blueprint.model.dtype == "bfloat16")
 
     def sample(self, requests: Sequence[Request], decoding: Decoding) -> list[Sample]:
         should_stop = StopStrings(self._tokenizer, decoding.stop_texts) if decoding.stop_texts else None
@@ -84,14 +105,30 @@ class LocalLearner:
         if not initial:
             return score(self.engine)
         if not self.adapted:
-            self._initial = self._initial or choose_engine(load_base(self.blueprint.model, self.device), self.settings)
+            if self._initial is None:
+                start = load_policy(self.blueprint, self.device)
+                self._initial = choose_engine(start, self.settings)
             return score(self._initial)
         try:
-            with self.policy.disable_adapter():
+            with self._at_start() if self.blueprint.model.adapter else self.policy.disable_adapter():
                 self.engine.weights_changed()
                 return score(self.engine)
         finally:
             self.engine.weights_changed()
+
+    @contextmanager
+    def _at_start(self) -> Iterator[None]:
+        """With the weights of `model.adapter` in the place of those that have trained."""
+
+        def swap() -> None:
+            for name, weight in self.weights.items():
+                weight.data, self._start[name] = self._start[name], weight.data
+
+        swap()
+        try:
+            yield
+        finally:
+            swap()
 
     def update(self, update: Update) -> UpdateResult:
         loss, logprobs, budget = self.backward(update)
@@ -214,6 +251,15 @@ class LocalLearner:
 
     def close(self, status: Status) -> None:
         """Let go of the memory now, since an experiment opens the next learner at once."""
+        if status == "success" and getattr(self, "_kind", None):
+            spare.leave(self._kind, (self.policy, self.engine))
         vars(self).clear()
         gc.collect()
         torch.cuda.empty_cache()
+
+
+def _kind(blueprint: Blueprint, settings: LocalOptions) -> str | None:
+    """Equal for learners that can take over each other's model: all that loading it, and finding room, depend on."""
+    if blueprint.weights or blueprint.model.adapter or not blueprint.model.lora_rank:
+        return None
+    return repr([blueprint.model, settings, blueprint.optimizer.type, blueprint.longest, blueprint.trains])

@@ -71,20 +71,24 @@ def load_policy(blueprint: Blueprint, device: torch.device, packed: bool = False
     settings, weights = blueprint.model, blueprint.weights
     if weights and not (Path(weights) / "adapter_config.json").is_file():
         return load_base(settings.model_copy(update={"name": weights}), device, packed)
-    model = load_base(settings, device, packed)
+    adapter = weights or settings.adapter
+    model = load_base(settings, device, packed and not (adapter and pretrained.replaces_weights(adapter)))
     if weights:
         return _load_adapter(model, weights, settings.name)
+    if settings.adapter:
+        adapted = _load_adapter(model, settings.adapter, settings.name)
+        return adapted if settings.lora_rank else adapted.merge_and_unload().requires_grad_()
     return add_lora(model, settings.lora_rank, settings.lora_alpha, blueprint.seed) if settings.lora_rank else model
 
 
 def _load_adapter(model: Any, folder: str, base: str) -> Any:
     try:
         with warnings.catch_warnings():
-            warnings.filterwarnings("error", message=".*missing adapter keys.*")
+            warnings.filterwarnings("error", message=".*(missing|unexpected) adapter keys.*")
             # A multimodal checkpoint's adapter also has the names of its other class.
             warnings.filterwarnings("ignore", message=r".*unexpected adapter keys: \['[\w.]*\.language_model\.")
             return peft.PeftModel.from_pretrained(model, folder, is_trainable=True).eval()
-    except (OSError, RuntimeError, UserWarning, ValueError) as error:
+    except (OSError, RuntimeError, TypeError, UserWarning, ValueError) as error:
         reason = str(error).strip().splitlines()[0][:200]
         raise InputError(f"{folder} is not an adapter for {base} ({reason}) Check model.name.") from error
 
@@ -100,13 +104,19 @@ def add_lora(model: Any, rank: int, alpha: float, seed: int) -> Any:
     )
     with torch.random.fork_rng(devices=[]):
         adapted = peft.get_peft_model(model, config).eval()
-    generator = torch.Generator().manual_seed(seed)
-    with torch.no_grad():
-        for name, weight in adapted.named_parameters():
-            if ".lora_A." in name:
-                bound = weight.shape[1] ** -0.5  # PEFT's own distribution, from a generator that no thread shares
-                weight.copy_(torch.empty(weight.shape).uniform_(-bound, bound, generator=generator))
+    start_adapter(adapted, seed)
     return adapted
+
+
+@torch.no_grad()
+def start_adapter(policy: Any, seed: int) -> None:
+    generator = torch.Generator().manual_seed(seed)
+    for name, weight in policy.named_parameters():
+        if ".lora_A." in name:
+            bound = weight.shape[1] ** -0.5  # PEFT's own distribution, from a generator that no thread shares
+            weight.copy_(torch.empty(weight.shape).uniform_(-bound, bound, generator=generator))
+        elif ".lora_B." in name:
+            weight.zero_()
 
 
 def export_policy(policy: Any, folder: Path) -> None:

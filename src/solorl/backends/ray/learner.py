@@ -47,6 +47,8 @@ class RayLearner:
             model = model.model_copy(update={"name": str(Path(model.name).absolute())})
         if not CLUSTER.is_local:
             self.group.all("check_model", model.name, pretrained.weights_digest(model.name))
+            if model.adapter:
+                self.group.all("check_model", model.adapter, pretrained.weights_digest(model.adapter))
         names = self._adopted(blueprint.optimizer.type)
         if blueprint.weights:
             self._send(Path(blueprint.weights), Path(blueprint.weights).glob("*"))

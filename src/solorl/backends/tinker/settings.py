@@ -32,6 +32,7 @@ class TinkerSettings(TinkerOptions):
         refusals = [
             (decoding.state_positions, "gives no hidden states for this baseline", 'baseline.type = "kernel"'),
             (optimizer != "adamw", f"cannot run the optimizer {optimizer}", 'optimizer.type = "adamw"'),
+            (model.adapter, "cannot start from an adapter of this machine", "model.adapter = none"),
             (not model.lora_rank, "trains LoRA adapters, not all weights", "model.lora_rank = 64"),
             (model.lora_alpha != LORA_ALPHA, "has a fixed LoRA scale", f"model.lora_alpha = {LORA_ALPHA:g}"),
             (unscored, "scores tokens at temperature 1 only", "sampling.temperature = 1"),

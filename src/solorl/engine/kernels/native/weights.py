@@ -28,6 +28,10 @@ class PackedWeight(Tensor):
     def __repr__(self, **_: Any) -> str:  # type: ignore[override]
         return f"PackedWeight({list(self.shape)}, {self.panels.data.dtype})"
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> nn.Parameter:
+        """PEFT copies a layer in order to train it, so the copy is a plain weight."""
+        return memo.setdefault(id(self), nn.Parameter(self.panels.dense(), self.requires_grad))
+
     @classmethod
     def __torch_function__(cls, function: Callable, types: Any, args: Sequence = (), kwargs: Any = None) -> Any:
         if function is nn.functional.linear and not kwargs:
