@@ -16,6 +16,7 @@ _OWN = "rewards=None, task=None, baseline=None, quiet=False"
 SIGNATURES = {
     "train": f"(recipe, out, overrides=(), *, {_OWN})",
     "compare": f"(recipe, out, overrides=(), *, {_OWN})",
+    "sweep": f"(recipe, out, overrides=(), *, {_OWN})",
     "check": f"(recipe, overrides=(), *, {_OWN})",
     "evaluate": "(recipe, out, overrides=(), *, weights=None, rewards=None, task=None, quiet=False)",
     "export": "(run, out)",
@@ -33,12 +34,14 @@ MEMBERS = {
     ),
     results.RunResult: "folder summary accuracy accuracy_before metrics",
     results.ExperimentResult: "folder verdict comparisons",
+    results.SweepResult: "folder summary best trials",
     results.CheckResult: "passed checks estimated_seconds",
 }
 EXIT_STATUS = {"SolorlError": 1, "RunError": 1, "InputError": 2, "Stopped": 75}
 OPTIONS = {
     "train": "--out --model --data --json --quiet",
     "compare": "--out --json --quiet",
+    "sweep": "--out --json --quiet",
     "check": "--json --quiet",
     "eval": "--out --weights --json --quiet",
     "verdict": "--control --treatment --json --margin --alpha --method --comparisons --bounds",
@@ -49,12 +52,12 @@ OPTIONS = {
     "serve": "--model --port --state --host",
 }
 KEYS = {
-    "": "seed steps rollouts group_size checkpoint_every max_seconds strict trackers arms",
-    "model": "name tokenizer lora_rank lora_alpha dtype",
+    "": "seed steps rollouts group_size checkpoint_every max_seconds strict trackers arms sweep",
+    "model": "name adapter tokenizer lora_rank lora_alpha dtype",
     "task": (
         "rewards reward_weights reward_regex eval_reward prompt_column answer_column id_column skip_invalid "
         "encoding delimiter decimal sheet name type train eval train_size eval_size system examples "
-        "instruction prefill thinking template adapt_prompts reward_seconds reward_retries"
+        "instruction prefill thinking template adapt_prompts reward_seconds reward_retries validation validation_size"
     ),
     "sampling": "max_tokens temperature stop",
     "baseline": "type bandwidth window correct_drift shrinkage leave_one_out std_scaling mean_scaling tau per_token",
@@ -69,7 +72,7 @@ KEYS = {
     ),
     "evaluation": "every samples by",
     "budget": "unit amount",
-    "experiment": "seeds control margin alpha metric method bounds contrasts preflight",
+    "experiment": "seeds max_seeds control margin alpha metric method bounds contrasts preflight",
 }
 
 

@@ -185,7 +185,7 @@ def test_the_advice_on_another_trainers_key_works(override, advised):
     [
         ("sampling.top_k=50", "full softmax"),
         ("sampling.min_tokens=5", "Remove it"),
-        ("model.load_in_4bit=true", "[model] has: name, tokenizer,"),
+        ("model.load_in_4bit=true", "[model] has: name, adapter, tokenizer,"),
         ("optimizer.momentum=0.9", "[optimizer] has: type, lr,"),
         ("use_liger_kernel=true", "The top level has: seed, steps,"),
     ],

@@ -9,7 +9,7 @@ import torch
 
 import solorl
 from solorl.errors import InputError
-from solorl.models import pretrained
+from solorl.models import checksums, pretrained
 from solorl.models.settings import ModelSettings
 from tests import runs
 from tests.models.bitmamba import small
@@ -101,6 +101,7 @@ def final(tmp_path):
 def test_a_trained_folder_trains_on_without_its_code_being_run(final, tmp_path):
     for file in final.glob("*.py"):
         file.write_text("raise SystemExit('the code in the folder was run')")
+    (final / checksums.NAME).unlink()
     assert {name: w.numpy().tobytes() for name, w in load(name=str(final)).state_dict().items()} == runs.weights(
         final.parent
     )
