@@ -50,7 +50,7 @@ def results(study: Study) -> Table:
 
 def pace(record: Mapping[str, Any], fractions: bool) -> Table:
     """Of `time-to-accuracy.json`."""
-    rows = [[record["control"], amount(record["control_seconds"]), "", ""]]
+    rows = [[record["control"], amount(record["control_seconds"]), "its whole run", "100%"]]
     for arm, reached in record["arms"].items():
         over = f"over {amount(reached['trained'])}"
         seconds, low, high = (over if reached[k] is None else amount(reached[k]) for k in ("seconds", "low", "high"))
