@@ -1,5 +1,6 @@
 """The Ray backend on two real nodes, which cannot see the driver's folders."""
 
+import itertools
 import json
 import shutil
 import signal
@@ -193,19 +194,17 @@ def test_a_run_resumes_with_other_workers_and_on_the_local_backend(cluster, tiny
 def test_compare_trains_as_many_runs_at_once_as_fit(cluster, tiny_model, out):
     arms = {"plain": {"baseline.type": "batch_mean"}, "kernel": {"baseline.type": "kernel"}}
     recipe = on_ray(cluster, tiny_model, arms=arms, experiment={"seeds": [0, 1], "control": "plain"})
-    meeting, met = threading.Barrier(2, timeout=120), set()
+    meeting, calls, met = threading.Barrier(2, timeout=120), itertools.count(), []
 
     def reward(completion_ids, **_):
         """The first two runs can only get past their first step together."""
-        thread = threading.current_thread()
         training = len(completion_ids) == recipe["rollouts"]
-        if training and thread is not threading.main_thread() and thread not in met:
-            met.add(thread)
-            meeting.wait()
+        if training and threading.current_thread() is not threading.main_thread() and next(calls) < 2:
+            met.append(meeting.wait())
         return runs.low_ids(completion_ids)
 
     solorl.compare(recipe, out, {"backend.workers": 1}, rewards=reward, quiet=True)
-    assert len(met) == 2
+    assert sorted(met) == [0, 1]
     assert json.loads((out / "verdict.json").read_text())["comparisons"][0]["seeds"] == 2
 
 

@@ -52,7 +52,7 @@ def test_a_packed_layer_with_lora_is_exact_whatever_the_other_rows_and_the_threa
     plain = inputs.double() @ weight.double().T + (0 if bias is None else bias)
     added = torch.cat([inputs.double() @ d.double().T @ u.double().T for d, u in zip(downs, ups, strict=True)], 1)
     layer.adapt(downs, ups)
-    assert_close(whole := layer(inputs), plain + added)
+    assert_close(whole := layer(inputs), plain + added, 8 + depth**0.5 / 4)  # a running sum's error grows so
     set_threads(pick(1, 3, 5))
     assert torch.equal(layer(inputs[1:]), whole[1:])
     layer.adapt([], [])
