@@ -37,7 +37,8 @@ from openpyxl.cell.cell import ILLEGAL_CHARACTERS_RE
 from solorl.errors import InputError
 from solorl.tasks.files import FileOptions, load_problems
 
-CPU_SECONDS = 5
+CPU_SECONDS, CPU_SECONDS_A_MB = 5, 15
+"""A damaged file may repeat a row 80,000 times, and reading those is slow but no hang."""
 MEMORY_BYTES = 1 << 30
 
 Rows = list[dict[str, Any]]
@@ -180,7 +181,8 @@ def overdue(*_: object) -> None:
 def try_case(source: Any, settings: dict[str, Any], arguments: dict[str, Any]) -> tuple[bool, str | None]:
     """Whether it was read, and where it failed, if it did."""
     try:
-        signal.setitimer(signal.ITIMER_PROF, CPU_SECONDS)
+        size = source.stat().st_size if isinstance(source, Path) else 0
+        signal.setitimer(signal.ITIMER_PROF, CPU_SECONDS + CPU_SECONDS_A_MB * size / 1e6)
         for problem in load_problems(source, FileOptions(**settings), **arguments):
             json.dumps(problem.to_json(), ensure_ascii=False, allow_nan=False).encode()
     except InputError:

@@ -64,3 +64,10 @@ def test_a_run_that_set_a_later_key_does_not_resume_without_it(recipe, out, monk
 def test_an_unhashed_key_is_left_out_of_a_table_that_is_hashed(recipe, monkeypatch):
     monkeypatch.setattr(identity, "UNHASHED_KEYS", frozenset({"optimizer.eps"}))
     assert recipe_identity(load_recipe(recipe(optimizer__eps=0.5))) == recipe_identity(load_recipe(recipe()))
+
+
+def test_an_object_that_options_repeat_is_hashed_once(monkeypatch):
+    hashed = []
+    monkeypatch.setattr(identity.plugins, "identity", lambda code: hashed.append(code) or code.__name__)
+    assert identity.as_json({"option": [min, max] * 1000}) == {"option": ["min", "max"] * 1000}
+    assert hashed == [min, max]

@@ -61,7 +61,14 @@ def _table_identity(name: str, table: Settings) -> dict[str, Any]:
 
 def as_json(value: Any) -> Any:
     """As a manifest gives it back, with users' code as its hash."""
-    return json.loads(json.dumps(value, default=plugins.identity))
+    hashes: dict[int, str] = {}
+
+    def identity(code: Any) -> str:
+        if id(code) not in hashes:
+            hashes[id(code)] = plugins.identity(code)
+        return hashes[id(code)]
+
+    return json.loads(json.dumps(value, default=identity))
 
 
 def changes(stored: Mapping[str, Any], current: Mapping[str, Any]) -> dict[str, str]:

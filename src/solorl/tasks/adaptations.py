@@ -16,7 +16,8 @@ ADAPTATIONS = {
 }
 
 TEMPLATE_OPENING = re.compile(
-    r"\s*(?:<s>|<bos>)?\s*(?:<[|\uff5c](?:im_start|begin.of.(?:text|sentence)|start(?:_header_id)?|user|system)[|\uff5c]>"
+    r"\s*+(?:<s>|<bos>)?\s*+"
+    r"(?:<[|\uff5c](?:im_start|begin.of.(?:text|sentence)|start(?:_header_id)?|user|system)[|\uff5c]>"
     r"|<start_of_turn>|\[INST\])",
     re.IGNORECASE,
 )

@@ -133,3 +133,8 @@ def test_the_advice_for_an_answer_of_several_parts_works(read):
         read(rows)
     assert read(rows, answer_column="answer.count")[0].reference == "2"
     assert read(rows, need_reference=False)[0].columns["answer"]["primes"] == [2, 3]
+
+
+def test_a_question_behind_millions_of_blank_lines_is_joined_and_does_not_hang(read):
+    (problem,) = read([{"question": "\n" * 2_000_000 + "Sky?", "choices": COLOURS, "answer": "C"}])
+    assert problem.prompt.endswith(LETTERED)

@@ -24,7 +24,7 @@ _CONSEQUENCE = re.compile(
     r"|\u6240\u4ee5|\u56e0\u6b64|\u6545|\u7b54"
 )
 _ADDITION = re.compile(
-    r"[\s,;.:()\u3001\uff0c]*| ?,? ?[^\W\d_]{1,6} ?|(?: ?[a-z]+){0,2} ?[,;] ?"
+    r"[\s,;.:()\u3001\uff0c]*| ?,? ?[^\W\d_]{1,6} ?|(?: ?[a-z]++){0,2} ?[,;] ?"
     r"|[^.!?]{0,24}\b(?:and|while|as well as)\b[^.!?]{0,40}"
 )
 _LETTER = re.compile(r"(?:\\[a-z]+\{)?\(?([A-E])\)?\}?")
