@@ -135,6 +135,7 @@ def use(*given):
     """All that a run does with a recipe before it reads data or a model."""
     recipe = load_recipe(*given)
     for each in (recipe, *(arm_recipe(recipe, arm, 0) for arm in recipe.arms)):
+        signal.setitimer(signal.ITIMER_PROF, MOST_SECONDS)  # each arm is a run, with a limit of its own
         as_toml(json.loads(json.dumps(each.to_json(), allow_nan=False)))
         as_json(recipe_identity(each))
 
