@@ -7,7 +7,6 @@ any. It needs Linux.
 Usage: python benchmarks/fuzz_data.py [--seconds 200] [--seed 0] [--case NUMBER]
 """
 
-import argparse
 import bz2
 import csv
 import gzip
@@ -32,6 +31,7 @@ import openpyxl
 import pyarrow as pa
 import pyarrow.parquet as pq
 import zstandard
+from fuzzing import cap_memory, parse_options
 from openpyxl.cell.cell import ILLEGAL_CHARACTERS_RE
 
 from solorl.errors import InputError
@@ -197,15 +197,10 @@ def try_case(source: Any, settings: dict[str, Any], arguments: dict[str, Any]) -
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--seconds", type=float, default=200, help="how long to run")
-    parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--case", type=int, help="run only this case, and print its start")
-    options = parser.parse_args()
+    options = parse_options(__doc__)
     signal.signal(signal.SIGPROF, overdue)
     pa.set_memory_pool(pa.system_memory_pool())  # The others reserve more addresses than the cap allows.
-    in_use = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
-    resource.setrlimit(resource.RLIMIT_AS, (in_use + MEMORY_BYTES, resource.getrlimit(resource.RLIMIT_AS)[1]))
+    cap_memory(MEMORY_BYTES)
 
     faults, tried, read, slowest, end = set(), 0, 0, (0.0, 0), time.monotonic() + options.seconds
     peak = 0

@@ -6,7 +6,6 @@ which `--case` runs alone. The exit status is 1 if there was any. It needs Linux
 Usage: python benchmarks/fuzz_grader.py [--seconds 200] [--seed 0] [--case NUMBER]
 """
 
-import argparse
 import itertools
 import random
 import re
@@ -17,6 +16,8 @@ import time
 import traceback
 import zlib
 from pathlib import Path
+
+from fuzzing import cap_memory, parse_options
 
 from solorl.records import Problem, Reply
 from solorl.tasks.grading import grader, reference_answer
@@ -118,17 +119,12 @@ def try_case(rewards: Rewards, text: str, reference: str) -> str | None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--seconds", type=float, default=200, help="how long to run")
-    parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--case", type=int, help="run only this case, and print it whole")
-    options = parser.parse_args()
+    options = parse_options(__doc__)
     cases, rewards = Cases(options.seed), Rewards(RewardOptions(rewards=TERMS))
     grader.WORKER = SparedWorker()
     for timer in (signal.SIGPROF, signal.SIGALRM):
         signal.signal(timer, overdue)
-    in_use = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
-    resource.setrlimit(resource.RLIMIT_AS, (in_use + MEMORY_BYTES, resource.getrlimit(resource.RLIMIT_AS)[1]))
+    cap_memory(MEMORY_BYTES)
 
     faults, tried, slowest, end = set(), 0, (0.0, 0), time.monotonic() + options.seconds
     for number in itertools.count() if options.case is None else [options.case]:

@@ -6,7 +6,6 @@ A fault is another exception than `InputError`, a message that fills the screen,
 processor time and memory. `--case N` runs that case alone, with its traceback. It needs POSIX.
 """
 
-import argparse
 import datetime
 import json
 import math
@@ -22,6 +21,8 @@ from collections import Counter
 from contextlib import chdir
 from itertools import count
 from pathlib import Path
+
+from fuzzing import parse_options
 
 from solorl.errors import InputError
 from solorl.recipes import built_in_recipes, limits
@@ -158,11 +159,7 @@ def too_slow(number, frame):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--seconds", type=float, default=200)
-    parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--case", type=int)
-    options = parser.parse_args()
+    options = parse_options(__doc__)
     signal.signal(signal.SIGPROF, too_slow)
     resource.setrlimit(resource.RLIMIT_DATA, (MOST_BYTES, MOST_BYTES))
     tally, faults, end = Counter(), set(), time.monotonic() + options.seconds

@@ -14,6 +14,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, Qwen3_5Config, Qwe
 import solorl
 from solorl.backends.local import merging
 from solorl.models import pretrained
+from solorl.models.settings import ModelSettings
 from tests import runs, tiny
 from tests.models.bitmamba import small
 from tests.training.folders import files, flip_a_bit
@@ -164,6 +165,13 @@ def test_an_exported_model_is_checked_when_it_is_used_and_its_card_may_be_edited
         train(str(exported), tmp_path / "again")
     (exported / "checksums").write_text("0123  model.safetensors\n")
     assert pretrained.weights_digest(str(exported))
+
+
+def test_where_only_a_whole_model_will_do_the_advice_on_an_adapter_fits_its_origin(finished, tmp_path):
+    with pytest.raises(solorl.InputError, match="solorl export"):
+        pretrained.load_config(ModelSettings(name=str(finished / "final")))
+    with pytest.raises(solorl.InputError, match="merge_and_unload"):
+        pretrained.load_config(ModelSettings(name=str(shutil.copytree(finished / "final", tmp_path / "sft"))))
 
 
 @pytest.mark.filterwarnings("ignore:.*unexpected adapter keys")

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager, suppress
 from contextvars import copy_context
-from itertools import islice, pairwise
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +23,7 @@ from solorl.store.manifest import reward_failed_in
 from solorl.training.regrading import refuse_other_grades
 from solorl.training.resume import accept_mending
 from solorl.training.run import Context, train_run
-from solorl.training.setup import Setup
+from solorl.training.setup import Setup, introduce
 from solorl.training.starts import Starts
 from solorl.training.state import RunState
 
@@ -35,9 +35,7 @@ def run_experiment(recipe: Recipe, folder: Path, context: Context) -> dict[str, 
     stored = folders.inspect(folder, "experiment")
     with progress.phase("reading the task and the model's files"):
         plan = make_plan(recipe)
-    logger.info("%s", next(iter(plan.setups.values()))[0].task.introduction())
-    for note in dict.fromkeys(note for runs in plan.setups.values() for note in runs[0].task.notes):
-        logger.warning(note)
+    introduce([setups[0].task for setups in plan.setups.values()])
     # Without the lock, so that a finished experiment is left as it is, and can be read-only.
     verdict = durable.read_derived(folder / layout.VERDICT)
     if verdict and _is_done(folder, plan, stored, _survey(plan.runs(folder), context)) and verdict == judge(folder):
@@ -64,7 +62,7 @@ def _train_until_settled(
     for done, seeds in pairwise([0, *looks_of(plan.terms)]):
         if done:
             logger.info("A comparison is inconclusive after %d seeds, so the experiment goes on to %d.", done, seeds)
-        runs = dict(islice(plan.runs(folder, seeds).items(), done * len(plan.setups), None))
+        runs = plan.runs(folder, plan.seeds[done:seeds])
         _train_all(runs, starts, context, min(backend.side_by_side(len(runs)) for backend in backends))
         with progress.phase("comparing the arms"):
             if is_settled(verdict := judge_look(folder, record, seeds)):
@@ -101,7 +99,7 @@ def _is_done(folder: Path, plan: Plan, stored: dict[str, Any] | None, states: li
     if stored is None or stored.get("hash") != fingerprint(plan.terms):
         return False
     seeds = durable.read_derived(folder / layout.VERDICT).get("seeds", plan.seeds)
-    return plan.runs(folder, len(seeds)).keys() <= {state.folder for state in states if state.summary()}
+    return plan.runs(folder, seeds).keys() <= {state.folder for state in states if state.summary()}
 
 
 def _reopen(folder: Path, plan: Plan, stored: dict[str, Any] | None, context: Context) -> dict[str, Any]:

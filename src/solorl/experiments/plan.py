@@ -31,11 +31,12 @@ class Plan:
     terms: dict[str, Any]
     """All that decides the verdict, as JSON."""
 
-    def runs(self, folder: Path, seeds: int | None = None) -> dict[Path, Setup]:
-        """Those of the first `seeds`. Seed by seed, so that an experiment that is stopped early has tried every arm."""
+    def runs(self, folder: Path, seeds: list[int] | None = None) -> dict[Path, Setup]:
+        """Of all seeds, or of those given. Seed by seed, so that an early stop has tried every arm."""
         return {
             layout.run_folder(folder, arm, seed): setups[index]
-            for index, seed in enumerate(self.seeds[:seeds])
+            for index, seed in enumerate(self.seeds)
+            if seeds is None or seed in seeds
             for arm, setups in self.setups.items()
         }
 

@@ -13,6 +13,7 @@ from solorl.store import folder as folders
 from solorl.store import layout
 from solorl.store.formats import FORMATS
 from solorl.training.run import Context, train_run
+from solorl.training.setup import introduce
 
 logger = logging.getLogger(__name__)
 
@@ -24,9 +25,7 @@ def run_sweep(recipe: Recipe, folder: Path, context: Context) -> dict[str, Any]:
     stored = folders.inspect(folder, "sweep")
     with progress.phase("reading the task and the model's files"):
         trials = make_trials(recipe)
-    logger.info("%s", trials[0].setup.task.introduction())
-    for note in dict.fromkeys(note for trial in trials for note in trial.setup.task.notes):
-        logger.warning(note)
+    introduce([trial.setup.task for trial in trials])
     plan = _plan(recipe, trials, stored, folder)
     # Without the lock, so that a finished sweep is left as it is, and can be read-only.
     if (result := _result(plan))["best"] and result == durable.read_derived(folder / layout.SWEEP):

@@ -89,12 +89,17 @@ def _fitted_to_tokenizer(config: Any, settings: ModelSettings) -> Any:
     return config
 
 
+def _tokenizer_source(settings: ModelSettings) -> tuple[str, str]:
+    """The recipe's key, and its value."""
+    return ("model.tokenizer", settings.tokenizer) if settings.tokenizer else ("model.name", settings.name)
+
+
 def load_tokenizer(settings: ModelSettings) -> Any:
     if not settings.tokenizer and _is_checkpoint(settings):
         raise InputError(
             f"model.name: {settings.name} holds only weights. Set model.tokenizer to its tokenizer's folder."
         )
-    key, name = ("model.tokenizer", settings.tokenizer) if settings.tokenizer else ("model.name", settings.name)
+    key, name = _tokenizer_source(settings)
     with _loading(key, name) as transformers:
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
     # Given a folder with no tokenizer files, transformers builds a tokenizer with an empty vocabulary.
@@ -105,7 +110,7 @@ def load_tokenizer(settings: ModelSettings) -> Any:
 
 def processor_template(settings: ModelSettings) -> str | None:
     """The chat template that a checkpoint keeps for its processor, where the tokenizer does not look."""
-    key, name = ("model.tokenizer", settings.tokenizer) if settings.tokenizer else ("model.name", settings.name)
+    key, name = _tokenizer_source(settings)
     with _loading(key, name) as transformers:
         for file in ("chat_template.json", "processor_config.json"):
             with suppress(OSError):

@@ -104,22 +104,18 @@ def load_splits(
             )
     train = train.sample(settings.train_size)
     if validation:
-        notes += _validation_overlaps(validation, {"training": train, "evaluation": held_out})
-    if (overlap := np.isin(held_out.keys, train.keys)).any():
-        notes.append(
-            f"{overlap.sum():,} of {len(held_out):,} evaluation problems are also training problems, such as "
-            f"{held_out.where(int(overlap.argmax()))}. A score on them may be memory; remove them from one side."
-        )
+        notes += _overlap(validation, "validation", train, "training", "That biases a choice")
+        notes += _overlap(validation, "validation", held_out, "evaluation", "That biases a choice")
+    notes += _overlap(held_out, "evaluation", train, "training", "A score on them may be memory")
     return Splits(train, held_out, validation, notes)
 
 
-def _validation_overlaps(validation: Split, others: dict[str, Split]) -> Iterator[str]:
-    for name, other in others.items():
-        if (overlap := np.isin(validation.keys, other.keys)).any():
-            yield (
-                f"{overlap.sum():,} of {len(validation):,} validation problems are also {name} problems, such as "
-                f"{validation.where(int(overlap.argmax()))}. That biases a choice; remove them from one side."
-            )
+def _overlap(split: Split, name: str, other: Split, other_name: str, harm: str) -> Iterator[str]:
+    if (shared := np.isin(split.keys, other.keys)).any():
+        yield (
+            f"{shared.sum():,} of {len(split):,} {name} problems are also {other_name} problems, such as "
+            f"{split.where(int(shared.argmax()))}. {harm}; remove them from one side."
+        )
 
 
 def _sources(settings: TaskSettings, task: Task | None) -> tuple[Any, Any]:

@@ -1,5 +1,7 @@
 """A recipe made ready: its data read, its parts built, its identity known. Bad input fails here, before any work."""
 
+import logging
+from collections.abc import Sequence
 from typing import Any
 
 from solorl import codehash, plugins
@@ -17,10 +19,19 @@ from solorl.tasks.prepared import PreparedTask, Prompt
 from solorl.training.episodes import Episode, Limits
 from solorl.training.origin import resolved
 
+logger = logging.getLogger(__name__)
+
 
 def prepare_task(recipe: Recipe, needs_validation: bool = False) -> PreparedTask:
     columns = [*recipe.evaluation.by, *filter(None, [getattr(recipe.curriculum, "column", None)])]
     return PreparedTask(recipe.task, resolved(recipe).model, recipe.sampling.max_tokens, columns, needs_validation)
+
+
+def introduce(tasks: Sequence[PreparedTask]) -> None:
+    """For a command of many runs: show the first prompt, and give each warning once."""
+    logger.info("%s", tasks[0].introduction())
+    for note in dict.fromkeys(note for task in tasks for note in task.notes):
+        logger.warning(note)
 
 
 class Setup:
