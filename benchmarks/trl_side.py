@@ -18,7 +18,15 @@ from trl import GRPOConfig, GRPOTrainer
 from workloads import LEARNING_RATE, MODEL, peak_memory, random_reward
 
 
-def time_trl(prompts: list[str], rollouts: int, max_tokens: int, micro_batch: int, steps: int) -> dict[str, Any]:
+def time_trl(
+    prompts: list[str],
+    rollouts: int,
+    max_tokens: int,
+    micro_batch: int,
+    steps: int,
+    model: str = MODEL,
+    dtype: str = "float32",
+) -> dict[str, Any]:
     """Means over the steps after the first, or of the only one."""
     rows: list[dict[str, Any]] = []
 
@@ -27,6 +35,8 @@ def time_trl(prompts: list[str], rollouts: int, max_tokens: int, micro_batch: in
             rows.append({"start": time.perf_counter()})
 
         def on_step_end(self, *_: Any, **__: Any) -> None:
+            if torch.cuda.is_initialized():
+                torch.cuda.synchronize()
             rows[-1]["seconds"] = time.perf_counter() - rows[-1]["start"]
 
     class Timed(GRPOTrainer):
@@ -47,7 +57,7 @@ def time_trl(prompts: list[str], rollouts: int, max_tokens: int, micro_batch: in
     with tempfile.TemporaryDirectory() as folder:
         config = GRPOConfig(
             output_dir=folder,
-            model_init_kwargs={"dtype": torch.float32},
+            model_init_kwargs={"dtype": getattr(torch, dtype)},
             per_device_train_batch_size=micro_batch,
             gradient_accumulation_steps=rollouts // micro_batch,
             num_generations=8,
@@ -56,14 +66,14 @@ def time_trl(prompts: list[str], rollouts: int, max_tokens: int, micro_batch: in
             learning_rate=LEARNING_RATE,
             shuffle_dataset=False,
             gradient_checkpointing=False,
-            bf16=False,
+            bf16=dtype == "bfloat16",
             use_cpu=not torch.cuda.is_available(),
             report_to="none",
             save_strategy="no",
             disable_tqdm=True,
         )
         Timed(
-            model=MODEL,
+            model=model,
             reward_funcs=random_reward,
             args=config,
             train_dataset=Dataset.from_dict({"prompt": prompts}),

@@ -52,6 +52,11 @@ def _gsm8k() -> dict[str, Any]:
 
 
 def peak_memory() -> int:
+    """Of the GPU, if one was used."""
+    import torch
+
+    if torch.cuda.is_initialized():
+        return torch.cuda.max_memory_allocated()
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 

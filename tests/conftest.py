@@ -18,6 +18,16 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ["OMP_NUM_THREADS"] = "1"
 
 
+def pytest_configure(config):
+    if config.option.markexpr != "gpu":
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""  # the other tests are of the CPU's paths
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not pytest.importorskip("torch").cuda.is_available():
+        pytest.skip("it needs a GPU, and -m gpu")
+
+
 @pytest.fixture(scope="session")
 def shared():
     """The folder of reference data. A file missing from it fails the test that reads it."""

@@ -79,5 +79,6 @@ def save(folder, architecture="llama", template=TEMPLATE, add_bos=False, **setti
 
 def plain_logprobs(model, prompt, sampled, temperature=1.0):
     """The slow twin of every path: one unbatched forward pass of transformers' own model."""
-    logits = model(input_ids=torch.tensor([[*prompt, *sampled[:-1]]]), use_cache=False).logits[0, len(prompt) - 1 :]
+    ids = torch.tensor([[*prompt, *sampled[:-1]]], device=model.device)
+    logits = model(input_ids=ids, use_cache=False).logits[0, len(prompt) - 1 :].cpu()
     return (logits.double() / temperature).log_softmax(-1)[range(len(sampled)), list(sampled)]

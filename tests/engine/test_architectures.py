@@ -21,11 +21,11 @@ TEMPERATURE = 0.7
 on_both_kernels = pytest.mark.parametrize("native", [True, False], ids=["native", "torch"])
 
 
-def open_learner(architecture, rank=4, stored=torch.float32, **settings):
+def open_learner(architecture, rank=4, stored=torch.float32, held=torch.float32, device="cpu", **settings):
     """`stored` is the precision of the checkpoint that the weights might have come from."""
     policy = tiny.model(architecture)
     for weight in policy.parameters():
-        weight.data = weight.data.to(stored).float()
+        weight.data = weight.data.to(stored).to(held)
     if architecture in tiny.TUNED:
         policy.set_attn_implementation("eager")  # the only one that applies Gemma's cap on attention scores
     if rank:
@@ -34,9 +34,9 @@ def open_learner(architecture, rank=4, stored=torch.float32, **settings):
         if "lora_B" in name or name.endswith("bias"):
             torch.nn.init.normal_(weight, std=0.05)
         elif name.endswith("norm.weight"):
-            weight.data += 0.2 * torch.randn_like(weight)
+            weight.data += 0.2 * torch.randn(weight.shape)
     blueprint = Blueprint(ModelSettings(name="tiny", lora_rank=rank), OptimizerSettings(), 0)
-    return LocalLearner(blueprint, LocalSettings(device="cpu", **settings), policy)
+    return LocalLearner(blueprint, LocalSettings(device=device, **settings), policy.to(device))
 
 
 def requests(seed=0, shared=5, longest=9):

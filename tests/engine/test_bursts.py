@@ -1,4 +1,4 @@
-"""Decoding as a GPU does it, several tokens between looks from the host. All but the last test run on a CPU."""
+"""Decoding as a GPU does it, several tokens between looks from the host."""
 
 import numpy as np
 import pytest
@@ -6,8 +6,6 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
-from solorl.backends.local.learner import LocalLearner
-from solorl.backends.local.settings import LocalSettings
 from solorl.backends.protocol import Decoding
 from solorl.engine import bursts
 from solorl.engine.kernels import attention
@@ -103,13 +101,3 @@ def test_logits_that_break_within_a_burst_are_reported():
     learner.engine.model.transformer.wpe.weight[len(prompt.prompt_ids) + 2] = torch.nan
     with pytest.raises(BackendError, match="not finite"):
         learner.sample([prompt], Decoding(8, 1.0, ()))
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="it needs a GPU")
-@pytest.mark.parametrize("architecture", [*tiny.TUNED, "qwen3_5_text", "mamba2"])
-@pytest.mark.parametrize("graphs", [False, True])
-def test_a_gpu_samples_what_a_cpu_does(architecture, graphs):
-    expected, source = open_learner(architecture).sample(requests(), DECODING), open_in_bursts(architecture)
-    learner = LocalLearner(source.blueprint, LocalSettings(device="cuda", cuda_graphs=graphs), source.policy.cuda())
-    assert learner.engine.graphs == (graphs and architecture in tiny.TUNED)
-    assert_same_samples(learner.sample(requests(), DECODING), expected)

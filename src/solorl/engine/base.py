@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -13,9 +13,10 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from solorl import progress
 from solorl.engine.head import Head
+from solorl.engine.kernels.gpu import Adapted
 from solorl.engine.kernels.native.weights import PackedWeight, held_bytes
 from solorl.engine.kernels.sets import Kernels
-from solorl.engine.memory import LIBRARIES, total_memory
+from solorl.engine.memory import LIBRARIES, total_memory, trained_bytes
 from solorl.engine.options import EngineOptions
 from solorl.engine.projections import Projection
 from solorl.engine.tape import Tape
@@ -35,19 +36,28 @@ class Budget:
     """Of a pass. This alone decides how an update is split, and so how its sums are rounded."""
     rows: int
     """Rollouts that are decoded at once."""
+    prefill: int
+    """Tokens of a pass over prompts, in sampling."""
+    taped: float = 1.0
+    """The share of `memory` that activations may take."""
 
     @classmethod
     def of(cls, settings: EngineOptions, model: Any) -> "Budget":
         # From the total and not from what is free, so that one machine always samples in the same batches.
         total = total_memory(model.device)
-        held = sum(held_bytes(weight) * (4 if weight.requires_grad else 1) for weight in model.parameters())
+        held = sum(w.numel() * trained_bytes(w.dtype) if w.requires_grad else held_bytes(w) for w in model.parameters())
         left = max(total - held - LIBRARIES, total / 20)
         memory = min(settings.memory_gb * 1e9 if settings.memory_gb else total / 3, _SHARE_OF_WHAT_IS_LEFT * left)
         tokens, rows = (1024, 128) if model.device.type == "cpu" else (8192, 512)
-        return cls(memory, settings.token_budget or tokens, rows)
+        tokens = settings.token_budget or tokens
+        return cls(memory, tokens, rows, tokens)
 
-    def halve(self) -> None:
-        self.memory, self.tokens, self.rows = self.memory / 2, max(1, self.tokens // 2), max(1, self.rows // 2)
+    def halve(self, sampling: bool) -> None:
+        """Only the part that ran out of memory."""
+        if sampling:
+            self.memory, self.rows, self.prefill = self.memory / 2, max(1, self.rows // 2), max(1, self.prefill // 2)
+        else:
+            self.tokens, self.taped = max(1, self.tokens // 2), self.taped / 2
 
 
 def can_pack(layers: Any, model: Any, kernels: Kernels) -> bool:
@@ -67,6 +77,20 @@ def replaced_forwards(forwards: Sequence[tuple[Any, Callable]]) -> Iterator[None
     finally:
         for module, _ in forwards:
             del vars(module)["forward"]
+
+
+@contextmanager
+def _fixed_order() -> Iterator[None]:
+    """A GPU otherwise adds in whatever order its threads arrive, and a replayed update would have other bits."""
+    options: Any = torch.utils.deterministic
+    mode, fills = torch.get_deterministic_debug_mode(), options.fill_uninitialized_memory
+    torch.set_deterministic_debug_mode("error")
+    options.fill_uninitialized_memory = False
+    try:
+        yield
+    finally:
+        torch.set_deterministic_debug_mode(mode)
+        options.fill_uninitialized_memory = fills
 
 
 class Scored(NamedTuple):
@@ -129,15 +153,23 @@ class Engine(ABC):
         layers = (module for module in model.modules() if isinstance(module, GradientCheckpointingLayer))
         self.layers: Any = torch.nn.ModuleList(layers)
         self.projections: list[Projection] = []
+        self.adapted = [Adapted(module) for module in self.layers.modules() if kernels.gpu and Adapted.suits(module)]
+        self.ordered = not kernels.native
+        """Whether torch must sum a gradient in a fixed order. The native kernels always do."""
         self._stale = True
+        # cuDNN would build a plan for every new shape, and nearly every pass brings some.
+        torch.backends.cuda.enable_cudnn_sdp(False)
 
     def packed_forwards(self) -> list[tuple[Any, Callable]]:
-        """The linear layers that `projections` stand in for, each with a `forward` by the current weights."""
+        """The linear layers that have a stand-in, each with a `forward` by the current weights."""
         if self._stale:
             for projection in self.projections:
                 projection.refresh()
+            for layer in self.adapted:
+                layer.refresh()
             self._stale = False
-        return [pair for projection in self.projections for pair in projection.forwards()]
+        forwards = [pair for projection in self.projections for pair in projection.forwards()]
+        return forwards + [(layer.module, layer) for layer in self.adapted]
 
     @abstractmethod
     def decoder(
@@ -171,7 +203,7 @@ class Engine(ABC):
         results: list[list[float]] = [[] for _ in items]
         progress.follow(results, "sequences", done=bool)
         total = 0.0
-        with torch.set_grad_enabled(loss is not None):
+        with torch.set_grad_enabled(loss is not None), _fixed_order() if loss and self.ordered else nullcontext():
             for indices, hidden, paths in self.forwards([item.inputs for item in items], tape):
                 counts = [len(items[index].targets) for index in indices]
                 rows = np.concatenate([path[len(path) - count :] for path, count in zip(paths, counts, strict=True)])

@@ -85,22 +85,23 @@ class BatchedEngine(Engine):
     def decoder(self, prompts: list[Tokens], rollouts: int, max_tokens: int, tape: Tape | None) -> Iterator[Decoder]:
         longest = max(map(len, prompts))
         if not self.cached:
-            yield _RepeatingDecoder(self, max(1, 4 * self.budget.tokens // (longest + max_tokens)))
+            yield _RepeatingDecoder(self, max(1, 4 * self.budget.prefill // (longest + max_tokens)))
             return
-        config = self.model.config.get_text_config()
-        token_bytes = 2 * getattr(config, "num_hidden_layers", 32) * self._output_layer.weight.shape[1]
-        row_bytes = token_bytes * self.model.dtype.itemsize * (longest + max_tokens) + self._state_bytes
+        first, second = self._cache_bytes
+        row_bytes = max(1, first + (second - first) * (longest + max_tokens))
         # A prefill holds a few activations of every prompt token at once, which the token budget bounds loosely.
-        rows = min(self.budget.memory / row_bytes, 16 * self.budget.tokens / longest)
+        rows = min(self.budget.memory / row_bytes, 16 * self.budget.prefill / longest)
         with replaced_forwards(self.packed_forwards()):
             yield _CachedDecoder(self, max(1, min(int(rows), self.budget.rows)))
 
     @cached_property
-    def _state_bytes(self) -> int:
-        """One rollout's cache after a single token. A recurrent state is that large however short the rollout."""
-        decoder = _CachedDecoder(self, 1)
-        decoder.admit([(0,)])
-        return _tensor_bytes(decoder.cache)
+    def _cache_bytes(self) -> list[int]:
+        """One rollout's cache after one token and after two. Keys grow, and a recurrent state does not."""
+        decoder, sizes = _CachedDecoder(self, 1), []
+        for prompt in (0,), (0, 0):
+            decoder.admit([prompt])
+            sizes.append(_tensor_bytes(decoder.cache))
+        return sizes
 
 
 def _tensor_bytes(holder: Any, depth: int = 5) -> int:

@@ -13,6 +13,11 @@ _GROUPS = Path("/sys/fs/cgroup")
 _MEMBERSHIP = Path("/proc/self/cgroup")
 
 
+def trained_bytes(dtype: torch.dtype) -> int:
+    """For each weight that trains: it, its gradient and two moments in float32, and the first two in its own type."""
+    return 16 + (2 * dtype.itemsize if dtype.itemsize < 4 else 0)
+
+
 def total_memory(device: torch.device) -> int:
     if device.type == "cuda":
         return torch.cuda.get_device_properties(device).total_memory

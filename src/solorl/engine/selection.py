@@ -12,7 +12,7 @@ from solorl.engine.batched import BatchedEngine
 from solorl.engine.fused import FusedEngine
 from solorl.engine.kernels.native import library
 from solorl.engine.kernels.native.attention import SIZE_MULTIPLE
-from solorl.engine.kernels.sets import NATIVE, NATIVE_BFLOAT16, TORCH
+from solorl.engine.kernels.sets import GPU, NATIVE, NATIVE_BFLOAT16, TORCH
 from solorl.engine.options import EngineOptions
 from solorl.engine.scheduler import generate
 from solorl.engine.tuned import ARCHITECTURES, TunedEngine, head_size
@@ -22,6 +22,7 @@ logger = logging.getLogger(__name__)
 
 _PROMPTS = [(3, 4, 5), (3, 6, 7, 5, 4, 6, 3)]
 _REPLIES = [(6, 3, 7), (5, 4)]
+_BURST_TOKENS = 7
 _STRIDES = (131, 997)
 """Spread those ids over ordinary tokens. On control tokens, a trained model can magnify rounding a hundredfold."""
 
@@ -58,16 +59,19 @@ def _candidates(model: Any, settings: EngineOptions, bfloat16: bool) -> Iterator
     suited = model.device.type == "cpu" and model.dtype == torch.float32
     native = settings.native_kernels and suited and library.available()
     kernels = NATIVE_BFLOAT16 if native and bfloat16 and library.multiplies_bfloat16() else NATIVE
+    plain = GPU if model.device.type == "cuda" else TORCH
     causal = not getattr(model.config, "use_bidirectional_attention", False)
     if settings.path == "auto" and model.config.model_type in ARCHITECTURES and causal:
         if native and not head_size(model.config) % SIZE_MULTIPLE:
             if FusedEngine.suits(model):
                 yield "tuned path with fused layers", lambda: FusedEngine(model, settings, kernels)
             yield "tuned path on native kernels", lambda: TunedEngine(model, settings, kernels)
-        yield "tuned path", lambda: TunedEngine(model, settings, TORCH)
+        if plain.gpu and settings.cuda_graphs:
+            yield "tuned path with CUDA graphs", lambda: TunedEngine(model, settings, plain)
+        yield "tuned path", lambda: TunedEngine(model, settings.model_copy(update={"cuda_graphs": False}), plain)
     if native:
         yield "cached path on native kernels", lambda: BatchedEngine(model, settings, True, kernels)
-    yield "cached path", lambda: BatchedEngine(model, settings, True)
+    yield "cached path", lambda: BatchedEngine(model, settings, True, plain)
 
 
 def _gaps(engine: Engine, stride: int) -> tuple[float, float]:
@@ -79,6 +83,9 @@ def _gaps(engine: Engine, stride: int) -> tuple[float, float]:
     tape = engine.new_tape(prompts, 3)
     requests = [Request(prompt, 0) for prompt in prompts]
     samples = generate(engine, requests, Decoding(3, 1.0, ()), tape=tape, forced=replies)
+    if engine.burst:  # forced tokens are decoded one by one, so bursts need rollouts of their own
+        samples += generate(engine, requests, Decoding(_BURST_TOKENS, 1.0, ()))
+        prompts, replies = prompts * 2, [sample.sampled_ids for sample in samples]
 
     def plain(row: int) -> Tensor:
         prompt, reply = prompts[row], replies[row]

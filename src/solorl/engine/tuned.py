@@ -80,7 +80,12 @@ class TunedEngine(Engine):
         nodes, sampled = count_nodes(prompts), len(prompts) * max_tokens
         expected = nodes + sampled // 2
         # The other half is for the backward pass.
-        longest = int(self.budget.memory / 2 / (4 * sum(self._activations.widths[layer] for layer in self.layers)))
+        longest = int(
+            self.budget.memory
+            * self.budget.taped
+            / 2
+            / (4 * sum(self._activations.widths[layer] for layer in self.layers))
+        )
         if expected > longest:
             return None
         length = sum(map(len, prompts)) // len(prompts) + max_tokens
@@ -97,7 +102,7 @@ class TunedEngine(Engine):
 
     def _allowance(self, length: int) -> int:
         """The memory for activations, in tokens that keep them all, given the length of a sequence."""
-        fitting = int(self.budget.memory / (4 * sum(self._activations.widths.values())))
+        fitting = int(self.budget.memory * self.budget.taped / (4 * sum(self._activations.widths.values())))
         if self.settings.memory_gb:
             return fitting
         return min(fitting, max(self.budget.tokens, int(_SEQUENCES_KEPT * length)))
@@ -186,7 +191,7 @@ class _TreeDecoder:
         self._tape_rows: list[int] = []
 
     def admit(self, prompts: list[Tokens]) -> tuple[Tensor, Sequence[np.ndarray]]:
-        tree, shared, size = TokenTree(prompts), self.room.shared, self.engine.budget.tokens
+        tree, shared, size = TokenTree(prompts), self.room.shared, self.engine.budget.prefill
         # The shared prefix is the tree's first nodes. After the first admission, it is known.
         known = shared if self._shared_hidden else 0
         if self.tape:

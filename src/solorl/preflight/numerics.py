@@ -41,8 +41,8 @@ class Numerics:
         self.setup, self.session = setup, session
         self.temperature = setup.recipe.sampling.temperature
         self.described = session.call(lambda learner: learner.describe())
-        exact = self.described.get("dtype") == "float32" and not self.described.get("quantized")
-        self.tolerance = 1e-3 if exact else 0.05
+        self.exact = self.described.get("dtype") == "float32" and not self.described.get("quantized")
+        self.tolerance = 1e-3 if self.exact else 0.05
         self.sampled = self._sample()
         self.fixed = fixed or self.sampled
 
@@ -63,8 +63,8 @@ class Numerics:
     def _learned(self) -> np.ndarray:
         return _flat(self.session.call(lambda learner: learner.logprobs(self.sampled, self.temperature)))
 
-    def _update(self, datums: list[Datum]) -> UpdateResult:
-        update = Update(datums, self.setup.recipe.loss.spec, self.temperature, _PROBE_LR)
+    def _update(self, datums: list[Datum], lr: float = _PROBE_LR) -> UpdateResult:
+        update = Update(datums, self.setup.recipe.loss.spec, self.temperature, lr)
         return self.session.call(lambda learner: learner.update(update))
 
     def agreement(self) -> Check:
@@ -119,7 +119,16 @@ class Numerics:
         drift = _length(self.outputs() - following) / max(_length(following - saved), self.tolerance / 100)
         source = "reported by the backend" if "reported" in self.described.get("optimizer", {}) else "only declared"
         advice = "The optimizer's state does not survive saving and restoring. Mend the backend."
-        yield at_most("restored next update", float(drift), 0.05, advice, f"optimizer settings {source}")
+        check = at_most("restored next update", float(drift), 0.05, advice, f"optimizer settings {source}")
+        if check.status == "fail" and not self._repeats(turned):
+            advice = "The backend's gradients differ from one try to the next, so a resumed run will differ a little."
+            check = replace(check, status="warn", advice=advice)
+        yield check
+
+    def _repeats(self, datums: list[Datum]) -> bool:
+        """Whether equal updates have equal gradients. Where they are not reported, only float32 is held to that."""
+        norms = {self._update(datums, 0.0).gradient_norm for _ in range(3)}
+        return self.exact if None in norms else len(norms) == 1
 
 
 def compare_vectors(name: str, found: np.ndarray, expected: np.ndarray, limit: float, advice: str) -> Check:

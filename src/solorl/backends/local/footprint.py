@@ -10,7 +10,7 @@ from transformers.pytorch_utils import Conv1D
 from solorl.backends.local.options import LocalOptions
 from solorl.backends.local.policy import base_dtype, packs
 from solorl.backends.settings import Blueprint
-from solorl.engine.memory import LIBRARIES, free_memory, total_memory
+from solorl.engine.memory import LIBRARIES, free_memory, total_memory, trained_bytes
 from solorl.errors import InputError
 from solorl.models import pretrained
 
@@ -37,7 +37,7 @@ def footprint(skeleton: Any, blueprint: Blueprint, settings: LocalOptions, devic
     sides = sum(sum(module.weight.shape) for module in linear)
     # An adapter is float32, and whatever trains has a gradient and two moments.
     adapter = 4 * model.lora_rank * sides
-    training = 3 * (adapter or count * size) * blueprint.trains
+    training = (3 * adapter or count * (trained_bytes(base_dtype(model, device)) - size)) * blueprint.trains
 
     layers, width = getattr(config, "num_hidden_layers", 1), head.weight.shape[1]
     kinds = getattr(config, "layer_types", None) or ["attention"] * layers

@@ -1,14 +1,13 @@
 """The local learner: a policy, its optimizer, and the engine that runs it."""
 
 import gc
-import logging
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from safetensors import SafetensorError
@@ -28,9 +27,11 @@ from solorl.backends.local.policy import (
     packs,
     start_adapter,
 )
+from solorl.backends.local.wide import WideWeights
 from solorl.backends.protocol import Decoding, Request, Sample, Status, Update, UpdateResult
 from solorl.backends.settings import Blueprint
 from solorl.backends.stop_strings import StopStrings
+from solorl.engine.attempts import within_means
 from solorl.engine.base import Engine, Scored
 from solorl.engine.kernels.native.weights import pack_frozen
 from solorl.engine.scheduler import generate
@@ -40,9 +41,6 @@ from solorl.errors import BackendError
 from solorl.models.multimodal import name_for_both_classes
 from solorl.models.pretrained import load_tokenizer
 from solorl.records import Datum, Loss
-
-logger = logging.getLogger(__name__)
-T = TypeVar("T")
 
 
 class LocalLearner:
@@ -58,6 +56,7 @@ class LocalLearner:
             self.policy, self.engine = self._load(policy)
         self.adapted = hasattr(self.policy, "get_base_model")
         self.weights = {name: weight for name, weight in self.policy.named_parameters() if weight.requires_grad}
+        self._wide = WideWeights(self.weights.values())
         continues = self.adapted and blueprint.model.adapter
         self._start = {name: weight.detach().clone() for name, weight in self.weights.items() if continues}
         self._initial: Engine | None = None
@@ -87,7 +86,7 @@ class LocalLearner:
             self._tape = tape
             return samples
 
-        return self._within_memory(attempt)
+        return within_means(self.engine, attempt, sampling=True)
 
     @cached_property
     def optimizer(self) -> torch.optim.Optimizer:
@@ -99,8 +98,10 @@ class LocalLearner:
         return load_tokenizer(self.blueprint.model)
 
     def logprobs(self, datums: Sequence[Datum], temperature: float, initial: bool = False) -> list[list[float]]:
+        items = [Scored.of(datum) for datum in datums]
+
         def score(engine: Engine) -> list[list[float]]:
-            return self._within_memory(lambda: engine.logprobs([Scored.of(d) for d in datums], temperature)[0])
+            return within_means(engine, lambda: engine.logprobs(items, temperature)[0], release=self._drop_tape)
 
         if not initial:
             return score(self.engine)
@@ -156,7 +157,8 @@ class LocalLearner:
         if len(update.token_budgets) == 1:
             self.engine.budget = replace(own, tokens=update.token_budgets[0])
         try:
-            (values, loss), budget = self._within_memory(attempt), self.engine.budget.tokens
+            values, loss = within_means(self.engine, attempt, release=self._drop_tape)
+            budget = self.engine.budget.tokens
         finally:
             self.engine.budget, self._tape = own, None
         each = iter(values)
@@ -164,6 +166,10 @@ class LocalLearner:
 
     def step(self, loss: float, lr: float) -> tuple[float, bool]:
         """Clip and apply the gradients, unless anything is not finite. Returns their norm, and whether they were."""
+        with self._wide.in_place():
+            return self._step(loss, lr)
+
+    def _step(self, loss: float, lr: float) -> tuple[float, bool]:
         gradients = [weight.grad for weight in self.weights.values() if weight.grad is not None]
         norm = torch.nn.utils.get_total_norm(gradients)
         finite = math.isfinite(loss) and bool(norm.isfinite())
@@ -186,30 +192,14 @@ class LocalLearner:
         values = torch.tensor(logprobs, requires_grad=True)
         return torch.autograd.grad(datum_loss(loss, datum, values), values)[0].tolist()
 
-    def _within_memory(self, work: Callable[[], T]) -> T:
-        """Losses are sums and seeds belong to rollouts, so a smaller budget changes nothing but rounding."""
-        while True:
-            try:
-                return work()
-            except RuntimeError as error:
-                if not isinstance(error, torch.OutOfMemoryError) and "DefaultCPUAllocator" not in str(error):
-                    raise
-                if self.engine.budget.tokens == 1:
-                    raise BackendError(
-                        "Out of memory on a single sequence. Lower sampling.max_tokens, "
-                        "set backend.gradient_checkpointing = true, or use a smaller model."
-                    ) from None
-            self._tape = None
-            self.engine.budget.halve()
-            logger.warning("Out of memory; going on with %d tokens a pass.", self.engine.budget.tokens)
-            gc.collect()
-            torch.cuda.empty_cache()
+    def _drop_tape(self) -> None:
+        self._tape = None
 
     def save(self, folder: Path) -> None:
         try:
-            save_file(
-                {name: w.detach().contiguous() for name, w in self.weights.items()}, folder / "weights.safetensors"
-            )
+            with self._wide.in_place():
+                weights = {name: weight.detach().contiguous() for name, weight in self.weights.items()}
+            save_file(weights, folder / "weights.safetensors")
             save_file(optimizers.state_tensors(self.optimizer, self.weights), folder / "optimizer.safetensors")
         except SafetensorError as error:
             raise OSError(f"cannot write {folder}: {error}") from error
@@ -219,15 +209,17 @@ class LocalLearner:
         saved = load_file(folder / "weights.safetensors")
         if saved.keys() != self.weights.keys():
             raise BackendError(f"{folder} holds the weights of another model or adapter than the recipe's.")
-        for name, weight in self.weights.items():
-            weight.copy_(saved[name])
+        with self._wide.in_place():
+            for name, weight in self.weights.items():
+                weight.copy_(saved[name])
         optimizers.load_state(self.optimizer, self.weights, load_file(folder / "optimizer.safetensors"))
         self._tape = None
         self.engine.weights_changed()
 
     def export(self, folder: Path) -> None:
         try:
-            export_policy(self.policy, folder)
+            with self._wide.in_place():
+                export_policy(self.policy, folder)
             if self.adapted:
                 name_for_both_classes(folder, self.policy.get_base_model(), self.blueprint.model)
             if self.adapted and Path(self.blueprint.model.name).is_file():

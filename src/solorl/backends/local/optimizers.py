@@ -57,6 +57,8 @@ def load_state(optimizer: torch.optim.Optimizer, weights: dict[str, Any], tensor
     for label, tensor in tensors.items():
         name, key = label.split("/")
         value = tensor.item() if key.startswith(_NUMBER) else tensor.to(weights[name].device, copy=True)
+        if isinstance(value, Tensor) and value.dtype == torch.bfloat16 == weights[name].dtype:
+            value = value.float()  # from before such weights had float32 copies
         optimizer.state[weights[name]][key.removeprefix(_NUMBER)] = value
 
 

@@ -36,7 +36,7 @@ def packs(model: ModelSettings, settings: LocalOptions, device: torch.device) ->
 
 def base_dtype(settings: ModelSettings, device: torch.device) -> torch.dtype:
     """Of a base that is not packed."""
-    halve = settings.lora_rank > 0 and device.type == "cuda" and torch.cuda.is_bf16_supported()
+    halve = settings.lora_rank > 0 and device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
     dtype = {"auto": torch.bfloat16 if halve else torch.float32, "bfloat16": torch.bfloat16, "float32": torch.float32}
     return dtype[settings.dtype]
 

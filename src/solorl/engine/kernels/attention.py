@@ -1,11 +1,12 @@
 """Attention over a token tree, through transformers' attention interface."""
 
-from itertools import accumulate
+from collections.abc import Iterator
 from typing import Any, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad, scaled_dot_product_attention
 from transformers import AttentionInterface
 
 from solorl.engine.tree import TokenTree
@@ -13,6 +14,10 @@ from solorl.engine.tree import TokenTree
 IMPLEMENTATION = "solorl"
 _FUSED = getattr(torch, "_scaled_dot_product_flash_attention_for_cpu", None)
 """The kernel behind torch's own attention, which also gives the softmax's total. It is private, so it may go."""
+_STACKING = {"cuda"}
+"""Devices on which a call costs more than padding, so that all of a tree's blocks attend in one."""
+_ALIGNMENT = 16
+"""A GPU's fused kernel reads masks whose rows begin at multiples of this."""
 
 
 class Attend(Protocol):
@@ -49,10 +54,24 @@ def attend_in_part(
     if _FUSED and query.is_cpu and cap is None:
         return _FUSED(query, key, value, attn_mask=mask, scale=scale)
     grouped = (*key.shape[:2], -1)
-    scores = (query.reshape(*grouped, query.shape[3]) @ key.mT).view(*query.shape[:3], -1).float() * scale
+    folded = query.reshape(*grouped, query.shape[3])
+    if query.is_cuda and cap is None and not query.shape[3] % 8:
+        mask = _repeated(mask, query.shape[1] // key.shape[1], query.shape[2]).expand(*grouped, -1)
+        output, total, *_ = torch._scaled_dot_product_efficient_attention(folded, key, value, mask, True, scale=scale)
+        return output.reshape(query.shape), total[..., : folded.shape[2]].reshape(query.shape[:3])
+    # Some models' keys share a large part, beside which 16 bits would keep little of a score.
+    scores = (folded.float() @ key.float().mT).view(*query.shape[:3], -1) * scale
     scores = (torch.tanh(scores / cap) * cap if cap else scores) + mask
     weights = scores.softmax(-1).to(value.dtype).view(*grouped, key.shape[2])
     return (weights @ value).view(query.shape), scores.logsumexp(-1)
+
+
+def _repeated(mask: Tensor, times: int, queries: int) -> Tensor:
+    """[sets, 1, queries or 1, keys] -> [sets, 1, times * queries, keys], for heads that stand in the place of rows."""
+    sets, keys = len(mask), mask.shape[3]
+    aligned = mask.new_empty(sets, times, queries, keys + -keys % _ALIGNMENT)
+    aligned[..., :keys].copy_(mask)
+    return aligned.view(sets, 1, times * queries, -1)[..., :keys]
 
 
 class TreeAttention:
@@ -65,8 +84,7 @@ class TreeAttention:
 
     def __init__(self, tree: TokenTree, start: int, stop: int, pool: dict[int, Tensor] | None = None) -> None:
         self.tree, self.start, self.stop, self.pool = tree, start, stop, pool
-        size = int(np.clip(tree.positions[start:stop].max() // 4, 64, 256))
-        self.sizes = [min(size, stop - first) for first in range(start, stop, size)]
+        self.depth = int(tree.positions[start:stop].max())
         self._plans: dict[int | None, tuple[Tensor, list[Tensor]]] = {}
 
     def __call__(
@@ -77,27 +95,58 @@ class TreeAttention:
                 self.pool[layer] = key.new_empty(2, key.shape[1], len(self.tree), key.shape[3])
             self.pool[layer][:, :, self.start : self.stop] = torch.cat([key, value])
             key, value = self.pool[layer].split(1)
+        if query.device.type in _STACKING and cap is None:
+            return self._stacked(query, key, value, scale, window)
         if window not in self._plans:
-            self._plans[window] = self._plan(window, query)
+            keys, visible = zip(*self._blocks(min(max(self.depth // 4, 64), 256), window), strict=True)
+            masks = [additive(torch.as_tensor(each, device=query.device), query.dtype) for each in visible]
+            self._plans[window] = torch.as_tensor(np.concatenate(keys), device=query.device), masks
         nodes, masks = self._plans[window]
-        widths = [mask.shape[1] for mask in masks]
+        sizes, widths = zip(*(mask.shape for mask in masks), strict=True)
         # One gather and then splits: the backward pass of a gather per block would fill a whole tensor for each.
         keys, values = (_gather(states, nodes).split(widths, 2) for states in (key, value))
-        blocks = zip(query.split(self.sizes, 2), keys, values, masks, strict=True)
+        blocks = zip(query.split(sizes, 2), keys, values, masks, strict=True)
         return torch.cat([_attend(*block, scale, cap).transpose(1, 2) for block in blocks], 1)
 
-    def _plan(self, window: int | None, like: Tensor) -> tuple[Tensor, list[Tensor]]:
-        tree, gathered, masks = self.tree, [], []
-        for first, size in zip(accumulate(self.sizes, initial=self.start), self.sizes, strict=False):
-            queries = np.arange(first, first + size)[:, None]
+    def _blocks(self, size: int, window: int | None) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Each block's keys, and which of them its queries see."""
+        tree = self.tree
+        for first in range(self.start, self.stop, size):
+            queries = np.arange(first, min(first + size, self.stop))[:, None]
             keys = np.concatenate([tree.ancestors(first), queries[:, 0]])
             visible = (keys <= queries) & (queries < tree.ends[keys])
             if window:
                 visible &= tree.positions[queries] - tree.positions[keys] < window
                 keys, visible = keys[visible.any(0)], np.ascontiguousarray(visible[:, visible.any(0)])
-            gathered.append(keys)
-            masks.append(additive(torch.as_tensor(visible, device=like.device), like.dtype))
-        return torch.as_tensor(np.concatenate(gathered), device=like.device), masks
+            yield keys, visible
+
+    def _stacked(self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
+        """Blocks are padded to one shape, and the heads that read the same keys stand in the place of rows."""
+        (_, heads, count, width), groups = query.shape, key.shape[1]
+        size = min(max(self.depth // 2, 128), 2048, count)
+        if window not in self._plans:
+            nodes, visible = _padded(list(self._blocks(size, window)), self.stop)
+            mask = additive(torch.as_tensor(visible, device=query.device), query.dtype).repeat(1, heads // groups, 1)
+            self._plans[window] = torch.as_tensor(nodes.ravel(), device=query.device), [mask[:, None]]
+        nodes, (mask,) = self._plans[window]
+        keys, values = (_gather(each, nodes)[0].unflatten(1, (len(mask), -1)).transpose(0, 1) for each in (key, value))
+        queries = pad(query[0], (0, 0, 0, -count % size)).unflatten(1, (-1, size)).transpose(0, 1)
+        output = scaled_dot_product_attention(
+            queries.reshape(len(mask), groups, -1, width), keys, values, mask, scale=scale
+        )
+        return output.unflatten(2, (-1, size)).permute(0, 3, 1, 2, 4).reshape(1, -1, heads, width)[:, :count]
+
+
+def _padded(blocks: list[tuple[np.ndarray, np.ndarray]], known: int) -> tuple[np.ndarray, np.ndarray]:
+    """Padding is spread over the `known` nodes, since a gradient that is summed in order waits on each repeat."""
+    width = max(len(keys) for keys, _ in blocks)
+    width += -width % _ALIGNMENT
+    nodes = np.arange(len(blocks) * width).reshape(-1, width) % known
+    visible = np.zeros((len(blocks), len(blocks[0][1]), width), bool)
+    for index, (keys, seen) in enumerate(blocks):
+        nodes[index, : len(keys)], visible[index, : len(seen), : len(keys)] = keys, seen
+        visible[index, len(seen) :, 0] = True
+    return nodes, visible
 
 
 def _gather(states: Tensor, nodes: Tensor) -> Tensor:
@@ -107,7 +156,7 @@ def _gather(states: Tensor, nodes: Tensor) -> Tensor:
 
 def _attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float, cap: float | None) -> Tensor:
     if cap is None:
-        return torch.nn.functional.scaled_dot_product_attention(query, key, value, mask, scale=scale, enable_gqa=True)
+        return scaled_dot_product_attention(query, key, value, mask, scale=scale, enable_gqa=True)
     key, value = (states.repeat_interleave(query.shape[1] // key.shape[1], 1) for states in (key, value))
     scores = torch.tanh(query @ key.mT * (scale / cap)) * cap + mask
     return scores.softmax(-1, dtype=torch.float32).to(value.dtype) @ value

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from solorl.engine.kernels import attention, cache, products
+from solorl.engine.kernels import attention, cache, gpu, products
 from solorl.engine.kernels.native import attention as native_attention
 from solorl.engine.kernels.native import cache as native_cache
 from solorl.engine.kernels.native import products as native_products
@@ -27,6 +27,8 @@ class Kernels:
     native: bool = False
     rounds: bool = False
     """Whether matrix products round their factors to bfloat16. All else is in the model's own type."""
+    gpu: bool = False
+    """Whether adapters are multiplied in the model's own type too."""
 
 
 TORCH = Kernels(
@@ -38,6 +40,7 @@ TORCH = Kernels(
     cache=cache.DecodeCache,
     stand_ins=lambda layer: (),
 )
+GPU = replace(TORCH, name="gpu", stand_ins=gpu.stand_ins, gpu=True)
 NATIVE = Kernels(
     name="native",
     pack_linear=native_products.PackedLinear,

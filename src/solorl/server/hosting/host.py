@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,7 @@ from solorl.backends.protocol import Request, Sample
 from solorl.backends.settings import Blueprint, OptimizerSettings
 from solorl.backends.stop_strings import StopStrings
 from solorl.backends.tinker.dialect import LORA_ALPHA
+from solorl.engine.attempts import within_means
 from solorl.engine.base import Engine, Scored
 from solorl.engine.memory import total_memory
 from solorl.engine.scheduler import generate
@@ -110,13 +112,17 @@ class Host:
     ) -> tuple[list[Sample], dict[Tokens, list[float]]]:
         """Also gives, for each prompt in `scored`, the log-probabilities of its tokens after the first."""
         engine, decoding = self._holding(source).engine, sampling.decoding
-        tape = None
         if decoding.for_update:
             self._kept.pop(source.version, None)
-            tape = engine.new_tape([request.prompt_ids for request in requests], decoding.max_tokens)
         should_stop = StopStrings(self.tokenizer, decoding.stop_texts) if decoding.stop_texts else None
         view: Any = SamplingView(engine, truncated(engine.head, sampling), scored)
-        samples = generate(view, requests, decoding, tape=tape, should_stop=should_stop)
+
+        def attempt() -> tuple[list[Sample], Tape | None]:
+            prompts = [request.prompt_ids for request in requests]
+            tape = engine.new_tape(prompts, decoding.max_tokens) if decoding.for_update else None
+            return generate(view, requests, decoding, tape=tape, should_stop=should_stop), tape
+
+        samples, tape = within_means(engine, attempt, sampling=True, release=self._kept.clear)
         if tape:
             self._kept[source.version] = tape
             roomy = psutil.Process().memory_info().rss < total_memory(engine.device) / 2
@@ -127,18 +133,23 @@ class Host:
         """The examples' log-probabilities and loss. The gradient is added to the adapter's whole, or not at all."""
         stage, examples = self._holding(adapter), scoring.examples
         if not scoring.backward:
-            rows = stage.engine.logprobs([Scored(e.inputs, e.targets) for e in examples], scoring.temperature)[0]
+            score = partial(stage.engine.logprobs, [Scored(e.inputs, e.targets) for e in examples], scoring.temperature)
+            rows = within_means(stage.engine, score, release=self._kept.clear)[0]
             pairs = zip(examples, rows, strict=True)
             return rows, sum(_loss(scoring.loss, example, torch.tensor(row)).item() for example, row in pairs)
         counts = [not scoring.skips_idle or any(_strengths(example)) for example in examples]
         active = [example for example, counted in zip(examples, counts, strict=True) if counted]
-        stage.policy.zero_grad()
-        rows, loss = stage.engine.logprobs(
-            [Scored(example.inputs, example.targets) for example in active],
-            scoring.temperature,
-            lambda index, logprobs: _loss(scoring.loss, active[index], logprobs),
-            self._kept.pop(adapter.version, None),
-        )
+
+        def attempt() -> tuple[list[list[float]], float]:
+            stage.policy.zero_grad()
+            return stage.engine.logprobs(
+                [Scored(example.inputs, example.targets) for example in active],
+                scoring.temperature,
+                lambda index, logprobs: _loss(scoring.loss, active[index], logprobs),
+                self._kept.pop(adapter.version, None),
+            )
+
+        rows, loss = within_means(stage.engine, attempt, release=self._kept.clear)
         for name, weight in stage.weights.items():
             own, gradient, weight.grad = adapter.weights[name], weight.grad, None
             if gradient is not None:
