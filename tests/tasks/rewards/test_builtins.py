@@ -254,3 +254,23 @@ def test_any_reply_gets_the_sum_of_its_terms(text):
     result = score(rewards("math", "think", "exact", "choice", "first_integer"), text)
     assert result.reward == pytest.approx(sum(result.terms.values()))
     assert Score.from_json(result.to_json()) == result
+
+
+def test_weights_may_be_a_list_in_the_order_of_the_rewards():
+    def own(completions):
+        return [1.0]
+
+    by_name = {"own": 2, "exact": 3, "own_2": 0} | dict.fromkeys(rewards("think").identity(), 0.5)
+    entries = own, "think", "exact", own
+    assert (
+        rewards(*entries, reward_weights=[2, 0.5, 3, 0]).identity()
+        == rewards(*entries, reward_weights=by_name).identity()
+    )
+    with pytest.raises(ValueError, match="2 weights for 4 entries"):
+        rewards(*entries, reward_weights=[1, 2])
+
+
+def test_without_rewards_a_term_may_still_judge():
+    assert score(rewards(), "15") == Score(None, None) and not rewards().needs_reference
+    assert score(rewards(eval_reward="exact"), "15") == Score(None, 1.0, {}, "15")
+    assert score(rewards(eval_reward="think"), "16").correct == 0

@@ -25,6 +25,7 @@ class UserFunction:
 
     judges = False
     ideal = None
+    columns: frozenset[str] = frozenset()
 
     def __init__(self, name: str, function: Callable[..., Any]) -> None:
         self.name = name

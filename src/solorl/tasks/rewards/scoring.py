@@ -9,10 +9,10 @@ from solorl import plugins
 from solorl.errors import InputError
 from solorl.records import Problem, Reply, Score
 from solorl.tasks.grading import reference_answer
-from solorl.tasks.rewards import matching, reasoning
+from solorl.tasks.rewards import code, matching, reasoning, sandbox
 from solorl.tasks.rewards.attempts import Attempts
 from solorl.tasks.rewards.functions import UserFunction
-from solorl.tasks.rewards.options import RewardOptions
+from solorl.tasks.rewards.options import RewardOptions, is_builtin, term_names
 from solorl.tasks.rewards.terms import Builtin, Outcome, Progress
 
 Term = Builtin | UserFunction
@@ -30,24 +30,30 @@ class Rewards:
     """The reward terms of a task."""
 
     def __init__(self, options: RewardOptions) -> None:
-        terms = _build_terms(options)
+        # A run that learns from a teacher or an environment may still be evaluated by a term.
+        only_judges = not options.rewards and options.eval_reward is not None
+        terms = _build_terms([options.eval_reward] if only_judges else options.rewards, options)
+        judge = max(terms, key=lambda name: terms[name].judges) if only_judges else options.eval_reward
         for name in options.reward_weights:
             if name not in terms:
                 raise _unknown("task.reward_weights", name, terms)
-        if options.eval_reward is not None and options.eval_reward not in terms:
-            raise _unknown("task.eval_reward", options.eval_reward, terms)
-        self._weights = {name: weight for name in terms if (weight := options.reward_weights.get(name, 1.0))}
-        if not self._weights:
+        if judge is not None and judge not in terms:
+            raise _unknown("task.eval_reward", judge, terms)
+        weights = {} if only_judges else {name: options.reward_weights.get(name, 1.0) for name in terms}
+        self._weights = {name: weight for name, weight in weights.items() if weight}
+        if weights and not self._weights:
             raise InputError("task.reward_weights switches every term off. Give at least one a weight other than 0.")
-        self._judge = options.eval_reward or next((name for name in self._weights if terms[name].judges), None)
+        self._judge = judge or next((name for name in self._weights if terms[name].judges), None)
         self._terms = {name: term for name, term in terms.items() if name in self._weights or name == self._judge}
 
         self.judged: bool = self._judge is not None
         """Whether a term decides correctness. If none does, evaluation gives the reward."""
-        self.needs_reference: bool = any(term.judges for term in self._terms.values())
+        self.needs_reference: bool = any(term.judges and not term.columns for term in self._terms.values())
+        self.runs_code: bool = isinstance(self._terms.get("code"), Builtin)
         self._options = options
         self._functions = [term for term in self._terms.values() if isinstance(term, UserFunction)]
-        self.columns: frozenset[str] | None = None if self._functions else frozenset()
+        read = frozenset(column for term in self._terms.values() for column in term.columns)
+        self.columns: frozenset[str] | None = None if self._functions else read
         """The other columns that the terms read; None stands for all."""
 
     def score(self, replies: Sequence[Reply], step: int = 0, steps: int = 0) -> list[Score]:
@@ -56,10 +62,10 @@ class Rewards:
             return []
         state = Progress(step, steps)
         own = Attempts(self._options, replies, state).outcomes(self._functions)
-        outcomes = [
-            term(replies, state) if isinstance(term, Builtin) else own[name] for name, term in self._terms.items()
-        ]
-        return [self._combine(dict(zip(self._terms, row, strict=True))) for row in zip(*outcomes, strict=True)]
+        outcomes = {
+            name: term(replies, state) if isinstance(term, Builtin) else own[name] for name, term in self._terms.items()
+        }
+        return [self._combine({name: each[row] for name, each in outcomes.items()}) for row in range(len(replies))]
 
     def builtin_score(self, reply: Reply) -> Score:
         """As far as it is known without calling users' functions, whose terms are None."""
@@ -99,23 +105,18 @@ class Rewards:
         return Score(reward, correct, terms, judged.prediction, error)
 
 
-def _build_terms(options: RewardOptions) -> dict[str, Term]:
+def _build_terms(entries: Sequence[Any], options: RewardOptions) -> dict[str, Term]:
     terms: dict[str, Term] = {}
-    functions = []
-    for entry in options.rewards:
-        if isinstance(entry, str) and not plugins.is_reference(entry):
-            builtins = _expand(entry, options)
-            if repeated := [name for name in builtins if name in terms]:
-                raise InputError(f"task.rewards holds {repeated[0]} twice. Name it once, and set task.reward_weights.")
-            terms |= builtins
-        else:
-            functions.append(entry)
+    for entry in filter(is_builtin, entries):
+        builtins = _expand(entry, options)
+        if repeated := [name for name in builtins if name in terms]:
+            raise InputError(f"task.rewards holds {repeated[0]} twice. Name it once, and set task.reward_weights.")
+        terms |= builtins
     if options.reward_regex is not None and "regex" not in terms:
         raise InputError('task.reward_regex is set, but nothing uses it. Add "regex" to task.rewards.')
-    for entry in functions:
-        name, function = _load(entry)
-        name = next(free for free in (name, *(f"{name}_{n}" for n in range(2, len(terms) + 2))) if free not in terms)
-        terms[name] = UserFunction(name, function)
+    for entry, (name, *_) in zip(entries, term_names(entries), strict=True):
+        if not is_builtin(entry):
+            terms[name] = UserFunction(name, _load(entry, name))
     return terms
 
 
@@ -124,20 +125,19 @@ def _expand(name: str, options: RewardOptions) -> Mapping[str, Term]:
         return reasoning.THINK
     if name == "regex":
         return {name: matching.regex(options.reward_regex)}
+    if name == "code":
+        return {name: code.term(sandbox.Limits(options.code_seconds, options.code_memory_gb))}
     if name not in _BUILTINS:
-        error = _unknown("task.rewards", name, ["think", "regex", *_BUILTINS])
+        error = _unknown("task.rewards", name, ["think", "regex", "code", *_BUILTINS])
         raise InputError(f'{error} Name your own function as "file.py:function".')
     return {name: _BUILTINS[name]}
 
 
-def _load(entry: Any) -> tuple[str, Any]:
-    if isinstance(entry, str):
-        name, function = entry.rpartition(":")[2], plugins.load(entry)
-    else:
-        name, function = plugins.name_of(entry).strip("<>"), entry
+def _load(entry: Any, name: str) -> Any:
+    function = plugins.load(entry) if isinstance(entry, str) else entry
     if isinstance(function, type):
         raise InputError(f"task.rewards: {name} is a class. Give a function, or an instance that can be called.")
-    return name, function
+    return function
 
 
 def _unknown(key: str, name: str, known: Iterable[str]) -> InputError:

@@ -33,6 +33,10 @@ class Builtin:
     ideal: Callable[[str], str] | None = None
     """Writes a reference as this term expects to find it in a reply."""
     identity: str = "built-in"
+    columns: frozenset[str] = frozenset()
+    """Those that it judges by, in place of the reference."""
+    score_all: Callable[[Sequence[Reply]], list[Outcome]] | None = None
+    """The same outcomes, sooner."""
 
     def __call__(self, replies: Sequence[Reply], progress: Progress) -> list[Outcome]:
-        return [self.score(reply) for reply in replies]
+        return self.score_all(replies) if self.score_all else [self.score(reply) for reply in replies]
