@@ -64,6 +64,12 @@ def test_own_rewards_are_weighted_and_trained_on(example):
     assert has_trained(run)
 
 
+def test_the_code_example_runs_its_replies(example):
+    run = example("code/", "steps=1", "rollouts=2", "task.eval_size=1", "sampling.max_tokens=8")
+    assert runs.rows(run / "metrics.jsonl")[0]["reward_mean"] == 0
+    assert runs.rows(run / "eval.jsonl")[0]["prediction"]
+
+
 def test_an_own_baseline_is_used_and_compared(example):
     folder = example("own_baseline", "experiment.seeds=0", "task.eval_size=8")
     (comparison,) = json.loads((folder / "verdict.json").read_text())["comparisons"]

@@ -57,6 +57,7 @@ KEYS = {
     "task": (
         "rewards reward_weights reward_regex eval_reward prompt_column answer_column id_column skip_invalid "
         "encoding delimiter decimal sheet name type train eval train_size eval_size system examples "
+        "code_seconds code_memory_gb "
         "instruction prefill thinking template adapt_prompts reward_seconds reward_retries validation validation_size"
     ),
     "sampling": "max_tokens temperature stop",

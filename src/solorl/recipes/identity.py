@@ -23,6 +23,8 @@ UNHASHED_KEYS: frozenset[str] = frozenset(
         "experiment.max_seeds",
         "sweep",
         "task.adapt_prompts",
+        "task.code_memory_gb",
+        "task.code_seconds",
         "task.reward_retries",
         "task.reward_seconds",
         "task.template",

@@ -206,7 +206,7 @@ def _anchored(value: Any, folder: Path, keys: tuple[str, ...] = ()) -> Any:
     if not isinstance(value, str | Path):
         return value
     text = str(value)
-    if keys[-1] in ("type", "rewards"):
+    if keys[-1] in ("type", "rewards", "eval_reward"):
         return plugins.anchor(text, folder)
     if not text or not (is_data or keys[-2:] in (("model", "name"), ("model", "adapter"), ("model", "tokenizer"))):
         return value

@@ -25,7 +25,7 @@ _KEYS = ("recipe", "identity", "identity_parts", "backend", "restores", "extensi
 @functools.cache
 def library_versions() -> dict[str, str]:
     versions = {"python": platform.python_version()}
-    for name in ("solorl", "torch", "transformers", "peft", "numpy", "tinker", "ray"):
+    for name in ("solorl", "torch", "transformers", "peft", "numpy", "tinker", "ray", "sandlock"):
         with suppress(metadata.PackageNotFoundError):
             versions[name] = metadata.version(name)
     return versions

@@ -20,6 +20,7 @@ from solorl.tasks.rewards import Rewards
 from solorl.tasks.settings import TaskSettings
 from solorl.tasks.splits import Split, load_splits
 from solorl.tasks.task import Task, blaming
+from solorl.tasks.testable import with_sound_tests
 
 _FITTED_QUESTIONS = 50_000
 
@@ -43,9 +44,10 @@ class PreparedTask:
         own_prompts = self.own is not None and type(self.own).prompt is not Task.prompt
         reading = settings.model_copy(update={"adapt_prompts": False}) if own_prompts else settings
         splits = load_splits(reading, self.own, self.rewards.needs_reference, needed, needs_validation)
+        splits, untestable = with_sound_tests(splits, settings.skip_invalid) if self.rewards.runs_code else (splits, 0)
         self.train, self.eval, self.validation, self.notes = splits
         sources = {id(split.source): split.source for split in self._splits()}.values()
-        self.skipped = sum(source.skipped for source in sources)
+        self.skipped = untestable + sum(source.skipped for source in sources)
         self._adaptations = {name for source in sources for name in source.adaptations}
 
         config = pretrained.load_config(model)

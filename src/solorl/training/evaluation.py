@@ -37,7 +37,7 @@ class Evaluator:
         prompts = [self.task.messages(problem) for problem in self.problems]
         task = self.task.settings
         parts: list[Any] = [self.items_id, prompts, task.prefill, task.thinking, "greedy", self.decoding.max_tokens]
-        if self.task.rewards.columns is None:  # a user's reward may grade by any column
+        if self.task.rewards.columns != frozenset():  # a row's tests, or any column for a user's reward
             parts.append([problem.columns for problem in self.problems])
         if sampling.stop:
             parts.append({"stop": sampling.stop})
