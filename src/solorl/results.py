@@ -1,20 +1,25 @@
 """What the Python calls return. Each prints well on a terminal and in a notebook."""
 
 import html
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 from solorl import durable
+from solorl.errors import InputError
 from solorl.experiments.verdict import Comparison, verdict_table
+from solorl.records import Rollout
 from solorl.reporting import tables
 from solorl.reporting.formats import amount, are_fractions, score, scored_items
 from solorl.reporting.recipe_text import as_overrides
 from solorl.store import layout
+from solorl.store.journal import Journal
 from solorl.store.scores import has_passes, is_accuracy
+from solorl.tasks.task import Task
 from solorl.terminal import text_table
+from solorl.training.speaker import speaking
 
 Block = str | list[list[str]]
 """A paragraph, or a table's rows with its header first."""
@@ -48,6 +53,7 @@ class RunResult(_Printable):
 
     folder: Path
     summary: dict[str, Any]
+    _task: Task | None = field(default=None, compare=False)
 
     @property
     def accuracy(self) -> float:
@@ -63,6 +69,28 @@ class RunResult(_Printable):
         """The rows of `metrics.jsonl`."""
         return durable.read_rows(self.folder / layout.METRICS)
 
+    def rollouts(self, step: int) -> list[Rollout]:
+        """Those that a step trained on. Steps count from 1, and -1 is the last."""
+        journal = Journal(self.folder)
+        if not 0 < abs(step) <= journal.committed:
+            have = f"Give a step from 1 to {journal.committed}." if journal.committed else "Its journal is empty."
+            raise InputError(f"{self.folder} has no step {step}. {have}")
+        return list(journal.batch(step if step > 0 else journal.committed + 1 + step).rollouts)
+
+    def generate(
+        self, prompts: Any, *, max_tokens: int | None = None, temperature: float = 0.0, seed: int = 0
+    ) -> list[str]:
+        """The final weights' replies, under the run's prompt settings. Each call loads the model.
+
+        Each of `prompts` is a question, a list of chat messages, or a row like those of the run's data.
+        """
+        single = isinstance(prompts, str | Mapping)
+        asked = [prompts] if single else list(prompts)
+        if asked and all(isinstance(each, Mapping) and {"role", "content"} <= each.keys() for each in asked):
+            asked = [asked]  # one conversation
+        with speaking(str(self.folder), max_tokens, temperature, self._task) as speaker:
+            return speaker.replies(asked, seed)
+
     def _blocks(self) -> Iterator[Block]:
         summary, manifest = self.summary, durable.read_derived(self.folder / layout.MANIFEST)
         fractions = is_accuracy(summary, manifest) and are_fractions([self.accuracy, self.accuracy_before])
@@ -74,6 +102,7 @@ class RunResult(_Printable):
             spent = f"{summary['steps']:,} steps, {summary['rollouts']:,} rollouts and {amount(summary['seconds'])} s"
             result += f", from {score(self.accuracy_before, fractions)}, after {spent} of training"
         yield result + "."
+        yield from self._side_blocks(fractions)
         if terms := summary.get("terms"):
             rows = [[name, score(term["mean"], False), str(term["items"])] for name, term in terms.items()]
             yield [["reward term", "mean", "items"], *rows]
@@ -87,6 +116,21 @@ class RunResult(_Printable):
         if lost := summary.get("lost_rollouts"):
             yield f"{lost:,} rollouts were lost before they reached the journal, and were sampled again."
         yield f"The report is {self.folder / layout.REPORT}."
+
+    def _side_blocks(self, fractions: bool) -> Iterator[Block]:
+        summary = self.summary
+        if validation := summary.get("validation"):
+            step = summary["best_step"]
+            best = score(validation["scores"][str(step)], validation["measure"] == "accuracy")
+            text = "It stopped early, by evaluation.patience. " * summary["stopped_early"]
+            text += f"Step {step:,} was the best on {validation['items']:,} validation items, with {best}."
+            kept = durable.read_derived(self.folder / layout.BEST / layout.BEST_STEP).get("step") == step
+            yield text + f" Its weights are in {self.folder / layout.BEST}." * kept
+        if sets := summary.get("sets"):
+            keys = ["accuracy_before"] * ("steps" in summary) + ["accuracy"]
+            header = ["set", *["before"] * ("steps" in summary), "accuracy" if fractions else "mean score", "items"]
+            scores = {name: [score(each[key], fractions) for key in keys] for name, each in sets.items()}
+            yield [header, *([name, *scores[name], str(each["eval_items"])] for name, each in sets.items())]
 
 
 @dataclass(frozen=True, repr=False)

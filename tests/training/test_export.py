@@ -128,7 +128,7 @@ def test_a_base_model_that_has_changed_or_gone_is_refused(tmp_path):
     [
         (shutil.rmtree, "is no folder"),
         (lambda run: (run / "manifest.json").unlink(), "holds no run"),
-        (lambda run: (run / "summary.json").unlink(), "is not finished"),
+        (lambda run: [shutil.rmtree(run / name) for name in ("journal", "final")], "has not trained a step"),
         (lambda run: (run / "final/adapter_model.safetensors").unlink(), "holds no weights"),
         (lambda run: os.truncate(run / "final/adapter_model.safetensors", 100), "is damaged"),
         (lambda run: flip_a_bit(run / "final/adapter_model.safetensors"), "safetensors is damaged"),

@@ -12,7 +12,7 @@ import typer
 
 import solorl
 from solorl import process
-from solorl.cli import data, export, output, recipe, report, runs, serve, verdict
+from solorl.cli import chat, data, export, output, recipe, report, runs, serve, verdict
 from solorl.errors import SolorlError, Stopped
 from solorl.store.folder import without_secrets
 from solorl.terminal import printable
@@ -23,6 +23,7 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "sweep": runs.sweep,
     "check": runs.check,
     "eval": runs.evaluate,
+    "chat": chat.chat,
     "verdict": verdict.verdict,
     "data": data.data,
     "report": report.report,

@@ -100,16 +100,25 @@ def check(recipe: RecipeName, overrides: Overrides = None, as_json: Json = False
 
 
 def evaluate(
-    recipe: RecipeName,
+    recipe: Annotated[
+        str,
+        typer.Argument(
+            metavar="RECIPE|RUN",
+            help="A recipe; or a run, its best/ or a checkpoint, with the run's own.",
+            autocompletion=completion.recipes,
+        ),
+    ],
     out: Out,
     overrides: Overrides = None,
     weights: Annotated[
-        str | None, typer.Option(metavar="DIR", help="A finished run, an adapter, a model or a tinker:// path.")
+        str | None, typer.Option(metavar="DIR", help="A run, a checkpoint, an adapter, a model or a tinker:// path.")
     ] = None,
     as_json: Json = False,
     quiet: Quiet = False,
 ) -> None:
     """Evaluate a model or an adapter on held-out problems.
+
+    Example: solorl eval runs/first --out runs/first-hard task.eval=hard.jsonl
 
     Example: solorl eval demo --weights runs/first/final --out runs/first-eval
     """

@@ -1,4 +1,4 @@
-"""Configurations, tokenizers and weights from the hub or a folder. No code that comes with a model is ever run."""
+"""Configurations, tokenizers and weights from the hub or a folder. A model's own code runs only when asked."""
 
 import functools
 import json
@@ -13,6 +13,7 @@ from solorl.durable import file_digest, read_json
 from solorl.errors import InputError, SolorlError
 from solorl.models import checksums
 from solorl.models.settings import ModelSettings
+from solorl.models.templates import own_template
 from solorl.records import fingerprint
 
 _WEIGHT_SUFFIXES = {".safetensors", ".bin", ".pt"}
@@ -43,11 +44,23 @@ def _loading(key: str, name: str) -> Iterator[Any]:
         if pointer := _lfs_pointer(Path(name)):
             advice = "Run `git lfs install` and `git lfs pull` in its folder, or download the model again."
             raise InputError(f"{key}: {pointer} is a Git LFS pointer and not the file itself. {advice}") from error
+        if "trust_remote_code" in str(error):
+            raise InputError(
+                f"{key}: {name} needs Python code of its own. If you trust it, set model.trust_remote_code = true."
+            ) from error
         reason = (str(error).strip().splitlines() or [type(error).__name__])[0]
         raise InputError(
             f"{key}: cannot load '{name}' as a folder or a hub model ({reason}) "
             "Check the spelling, the files and, for a private model, HF_TOKEN."
         ) from error
+
+
+def _revision(settings: ModelSettings, name: str) -> str | None:
+    return settings.revision if name == settings.name else None
+
+
+def _source(settings: ModelSettings, name: str) -> dict[str, Any]:
+    return {"revision": _revision(settings, name), "trust_remote_code": settings.trust_remote_code}
 
 
 def _lfs_pointer(path: Path) -> Path | None:
@@ -70,7 +83,7 @@ def load_config(settings: ModelSettings) -> Any:
             from solorl.models.bitmamba.checkpoint import read_config
 
             return _fitted_to_tokenizer(read_config(settings.name), settings)
-        return transformers.AutoConfig.from_pretrained(settings.name, trust_remote_code=False)
+        return transformers.AutoConfig.from_pretrained(settings.name, **_source(settings, settings.name))
 
 
 def _is_checkpoint(settings: ModelSettings) -> bool:
@@ -101,10 +114,12 @@ def load_tokenizer(settings: ModelSettings) -> Any:
         )
     key, name = _tokenizer_source(settings)
     with _loading(key, name) as transformers:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name, **_source(settings, name))
     # Given a folder with no tokenizer files, transformers builds a tokenizer with an empty vocabulary.
     if len(tokenizer) <= len(tokenizer.all_special_ids):
         raise InputError(f"{key}: {name} has no tokenizer files. Save them there, or set model.tokenizer.")
+    if settings.chat_template or settings.chat_template_kwargs:
+        tokenizer.chat_template = own_template(settings, tokenizer)
     return tokenizer
 
 
@@ -114,7 +129,7 @@ def processor_template(settings: ModelSettings) -> str | None:
     with _loading(key, name) as transformers:
         for file in ("chat_template.json", "processor_config.json"):
             with suppress(OSError):
-                path = Path(transformers.utils.cached_file(name, file))
+                path = Path(transformers.utils.cached_file(name, file, revision=_revision(settings, name)))
                 if isinstance(template := json.loads(path.read_bytes()).get("chat_template"), str):
                     return template
     return None
@@ -136,7 +151,7 @@ def load_skeleton(settings: ModelSettings) -> Any:
         import torch
 
         with torch.device("meta"):
-            return transformers.AutoModelForCausalLM.from_config(config, trust_remote_code=False)
+            return transformers.AutoModelForCausalLM.from_config(config, trust_remote_code=settings.trust_remote_code)
 
 
 def load_wrapper_skeleton(settings: ModelSettings, loaded: Any) -> Any:
@@ -165,8 +180,10 @@ def load_model(settings: ModelSettings, dtype: Any, hold: Callable[[Any], Any] |
         load = transformers.AutoModelForCausalLM.from_pretrained
         options: dict[str, Any] = {"output_loading_info": True}
         # In their stored type, weights are only fetched and mapped, which takes no memory.
-        model, info = load(settings.name, dtype="auto" if hold else dtype, trust_remote_code=False, **options)
-        if hold and not getattr(model, "is_quantized", False) and (files := _safetensors_files(settings.name)):
+        model, info = load(
+            settings.name, dtype="auto" if hold else dtype, **_source(settings, settings.name), **options
+        )
+        if hold and not getattr(model, "is_quantized", False) and (files := _safetensors_files(settings)):
             kind, config, generation = type(model), model.config, model.generation_config
             del model
             tensors = {key: tensor for file in files for key, tensor in _read_each(file, hold)}
@@ -175,7 +192,7 @@ def load_model(settings: ModelSettings, dtype: Any, hold: Callable[[Any], Any] |
             model.name_or_path = model.config.name_or_path = settings.name
         elif hold:
             del model
-            model, info = load(settings.name, dtype=dtype, trust_remote_code=False, **options)
+            model, info = load(settings.name, dtype=dtype, **_source(settings, settings.name), **options)
     if missing := sorted(info["missing_keys"]):
         raise InputError(
             f"model.name: {settings.name} lacks {len(missing)} of a causal language model's weights, "
@@ -184,10 +201,10 @@ def load_model(settings: ModelSettings, dtype: Any, hold: Callable[[Any], Any] |
     return model
 
 
-def _safetensors_files(name: str) -> list[Path]:
+def _safetensors_files(settings: ModelSettings) -> list[Path]:
     import transformers
 
-    folder = Path(transformers.utils.cached_file(name, "config.json")).parent
+    folder = Path(transformers.utils.cached_file(settings.name, "config.json", revision=settings.revision)).parent
     if (whole := folder / "model.safetensors").is_file():
         return [whole]
     index = folder / "model.safetensors.index.json"
@@ -221,7 +238,8 @@ def stop_ids(settings: ModelSettings, config: Any, tokenizer: Any) -> tuple[int,
     if not _is_checkpoint(settings):
         with _loading("model.name", settings.name) as transformers:
             try:
-                declared.append(transformers.GenerationConfig.from_pretrained(settings.name).eos_token_id)
+                generation = transformers.GenerationConfig.from_pretrained(settings.name, revision=settings.revision)
+                declared.append(generation.eos_token_id)
             except (OSError, ValueError):
                 declared.append(None)
     ids = {token for value in declared for token in (value if isinstance(value, list) else [value])}
@@ -239,12 +257,12 @@ def context_length(config: Any) -> int | None:
     return next((limit for limit in limits if isinstance(limit, int) and limit > 0), None)
 
 
-def weights_digest(name: str) -> str:
+def weights_digest(name: str, revision: str | None = None) -> str:
     """Names a model's content, wherever it lies: a hash of its files, or its commit on the hub."""
     path = Path(name)
     if not path.exists():
         with _loading("model.name", name) as transformers:
-            return Path(transformers.utils.cached_file(name, "config.json")).parent.name
+            return Path(transformers.utils.cached_file(name, "config.json", revision=revision)).parent.name
     if (path / checksums.NAME).exists() and (damaged := checksums.first_damaged(path, _digest)):
         raise InputError(
             f"{damaged} is damaged: it is not as solorl wrote it. Restore it from a copy, or repeat the command that "

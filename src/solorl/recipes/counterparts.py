@@ -4,6 +4,10 @@ RENAMED = {
     "model.name": "model_name model_name_or_path model_id",
     "model.tokenizer": "processing_class tokenizer_name",
     "model.lora_rank": "r rank lora_r",
+    "model.lora_targets": "target_modules lora_target_modules",
+    "model.adapter": "adapter_path peft_model_id",
+    "model.revision": "model_revision",
+    "model.chat_template": "chat_template_path",
     "model.dtype": "bf16 torch_dtype",
     "task.train": "train_dataset train_file dataset dataset_name",
     "task.eval": "eval_dataset eval_file test_file",
@@ -11,9 +15,11 @@ RENAMED = {
     "task.system": "system_prompt",
     "task.thinking": "enable_thinking",
     "steps": "max_steps",
+    "epochs": "num_train_epochs num_epochs",
     "rollouts": "batch_size per_device_train_batch_size generation_batch_size gradient_accumulation_steps",
     "group_size": "num_generations",
     "checkpoint_every": "save_steps",
+    "keep_checkpoints": "save_total_limit",
     "trackers": "report_to",
     "sampling.max_tokens": "max_completion_length max_new_tokens",
     "sampling.stop": "stop_strings",
@@ -30,8 +36,10 @@ RENAMED = {
     "optimizer.eps": "adam_epsilon optimizer.epsilon",
     "optimizer.max_gradient_norm": "max_grad_norm",
     "optimizer.decay": "lr_scheduler_type",
-    "optimizer.warmup_steps": "warmup_ratio",
-    "evaluation.every": "eval_steps",
+    "evaluation.every": "eval_steps eval_strategy evaluation_strategy",
+    "evaluation.keep_best": "load_best_model_at_end",
+    "evaluation.patience": "early_stopping_patience",
+    "task.eval_reward": "metric_for_best_model",
     "evaluation.samples": "num_generations_eval",
 }
 """Each key, with others' names for it."""
@@ -45,15 +53,32 @@ DIFFERENCES = {
     "importance_sampling_level": 'For "sequence", give "gspo".',
     "epsilon": 'It bounds the ratio itself, as 0.8 for 0.2, and needs loss.type = "ppo".',
     "epsilon_high": 'It bounds the ratio itself, as 1.28 for 0.28, and needs loss.type = "ppo".',
-    "warmup_ratio": "It is a number of steps.",
+    "eval_strategy": "It is a number of steps.",
+    "evaluation_strategy": "It is a number of steps.",
+    "load_best_model_at_end": "The best weights go into best/, beside final/.",
+    "metric_for_best_model": "It names the reward term that evaluation and validation score by.",
 }
 """For the names whose value cannot be carried over as it is."""
 ABSENT = {
     "top_p top_k min_p repetition_penalty min_tokens min_new_tokens": (
-        "Samples follow the full softmax at sampling.temperature, which the learner scores. Remove it."
+        "Samples follow the full softmax at sampling.temperature, which the learner scores, and evaluation is greedy "
+        "or sampled likewise. Remove it."
     ),
     "lora_dropout": "With dropout, the learner would not score what the sampler drew. Remove it.",
     "max_prompt_length": "No prompt is cut. Remove it; task.skip_invalid leaves out those that the model cannot take.",
+    "push_to_hub hub_model_id hub_private_repo hub_strategy": (
+        "Nothing is uploaded in training. Remove it, and run `solorl export RUN --out DIR --push-to-hub OWNER/NAME`."
+    ),
+    "hub_token": "A recipe holds no secret. Remove it, and set HF_TOKEN.",
+    "greater_is_better": "The highest score is the best. Remove it, and negate a reward for which less is better.",
+    "early_stopping_threshold": "Any higher score is a new best. Remove it.",
+    "log_completions num_completions_to_print": (
+        "Every rollout is kept, for report.html and result.rollouts(step). Remove it."
+    ),
+    "modules_to_save use_dora use_rslora": (
+        "A new adapter is plain LoRA. Remove it, or make the adapter with PEFT and give it as model.adapter."
+    ),
+    "assistant_only_loss completion_only_loss": "Only the assistant's tokens are ever trained on. Remove it.",
     "logging_steps": "Every step is logged. Remove it.",
     "output_dir resume_from_checkpoint": "The run goes into --out, and the same command resumes it. Remove it.",
 }

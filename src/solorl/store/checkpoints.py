@@ -1,6 +1,7 @@
 """Checkpoints: a learner's weights and optimizer state at a step, with a checksum of each file."""
 
 import logging
+import math
 import shutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -10,8 +11,6 @@ from solorl.models import checksums
 from solorl.store import layout
 
 logger = logging.getLogger(__name__)
-
-_KEPT = 2
 
 
 def write_checkpoint(folder: Path, save: Callable[[Path], None]) -> None:
@@ -31,6 +30,9 @@ def is_sound(folder: Path) -> bool:
 class Checkpoints:
     def __init__(self, run: Path) -> None:
         self.folder = run / layout.CHECKPOINTS
+        self.kept = 2
+        self.until: float = math.inf
+        """The last step that is seen."""
 
     def path(self, step: int) -> Path:
         return self.folder / f"{step:06d}"
@@ -38,7 +40,7 @@ class Checkpoints:
     def steps(self) -> list[int]:
         """Newest first."""
         names = [path.name for path in self.folder.glob("*")]
-        return sorted((int(name) for name in names if name.isdecimal()), reverse=True)
+        return sorted((int(name) for name in names if name.isdecimal() and int(name) <= self.until), reverse=True)
 
     def sound(self) -> Iterator[int]:
         for step in self.steps():
@@ -53,8 +55,8 @@ class Checkpoints:
         self.prune()
 
     def prune(self) -> None:
-        """Remove all but the newest two, and whatever a kill left half written or half removed."""
+        """Remove all but the newest that are kept, and whatever a kill left half written or half removed."""
         for leftover in self.folder.glob(f"*{durable.PARTIAL}"):
             shutil.rmtree(leftover)
-        for old in self.steps()[_KEPT:]:
+        for old in self.steps()[self.kept :]:
             durable.remove_folder(self.path(old))

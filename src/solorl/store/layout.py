@@ -11,6 +11,10 @@ EVALUATION = "eval.jsonl"
 SAMPLED_EVALUATION = "eval-sampled.jsonl"
 SUMMARY = "summary.json"
 FINAL = "final"
+BEST = "best"
+BEST_STEP = "step.json"
+WARM_START = "warm-start"
+WARM_WEIGHTS = "weights"
 # Of an experiment.
 PLAN = "plan.json"
 PREFLIGHT = "preflight.json"
@@ -23,7 +27,7 @@ SWEEP = "sweep.json"
 FAILURE = "failure.json"
 REPORT = "report.html"
 
-_EVALUATIONS = "evaluations"
+_EVALUATIONS, _VALIDATIONS, _WEIGHTS = "evaluations", "validations", "weights"
 
 
 def evaluation_path(run: Path, step: int) -> Path:
@@ -32,6 +36,38 @@ def evaluation_path(run: Path, step: int) -> Path:
 
 def sampled_path(run: Path, step: int) -> Path:
     return run / _EVALUATIONS / "sampled" / f"{step:06d}.jsonl"
+
+
+def untrained_path(run: Path) -> Path:
+    """The evaluation before a warm start."""
+    return run / _EVALUATIONS / "untrained.jsonl"
+
+
+def warm_weights(run: Path) -> Path:
+    return run / WARM_START / WARM_WEIGHTS
+
+
+def set_path(folder: Path, name: str, step: int | None) -> Path:
+    """The rows of a named set, in a run or, without a step, in an evaluation."""
+    return folder / _EVALUATIONS / "sets" / name / (EVALUATION if step is None else f"{step:06d}.jsonl")
+
+
+def validation_path(run: Path, step: int) -> Path:
+    return run / _VALIDATIONS / f"{step:06d}.jsonl"
+
+
+def weights_path(run: Path, step: int) -> Path:
+    """Where the weights that another run starts from are kept."""
+    return run / _WEIGHTS / f"{step:06d}"
+
+
+def run_around(weights: Path) -> Path | None:
+    """The folder that would be their run, if these are named as a run's weights are."""
+    if weights.name in (FINAL, BEST):
+        return weights.parent
+    return (
+        weights.parent.parent if weights.parent.name in (CHECKPOINTS, _WEIGHTS) and weights.name.isdecimal() else None
+    )
 
 
 def terms_path(evaluation: Path) -> Path:
@@ -43,7 +79,15 @@ def terms_path(evaluation: Path) -> Path:
 
 def evaluated_steps(run: Path) -> list[int]:
     """In order, whether their evaluations are whole or not."""
-    return sorted(int(file.stem) for file in (run / _EVALUATIONS).glob("*.jsonl") if file.stem.isdecimal())
+    return _steps_in(run / _EVALUATIONS)
+
+
+def validated_steps(run: Path) -> list[int]:
+    return _steps_in(run / _VALIDATIONS)
+
+
+def _steps_in(folder: Path) -> list[int]:
+    return sorted(int(file.stem) for file in folder.glob("*.jsonl") if file.stem.isdecimal())
 
 
 def record_path(run: Path, step: int, kind: str) -> Path:

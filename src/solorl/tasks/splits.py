@@ -60,6 +60,7 @@ class Splits(NamedTuple):
     train: Split
     eval: Split
     validation: Split | None
+    eval_sets: dict[str, Split]
     notes: list[str]
     """On anything doubtful in them."""
 
@@ -78,6 +79,13 @@ def load_splits(
             return source
         return load_problems(source, settings, split=split, need_reference=need_reference, columns=columns)
 
+    sets = {name: Split(read(source, "test")).sample(settings.eval_size) for name, source in settings.eval_sets.items()}
+    set_notes = [note for split in sets.values() for note in split.source.notes]
+    if isinstance(settings.eval, dict) and all(isinstance(each, str | Path) for each in settings.eval.values()):
+        raise InputError("task.eval is one set of problems. Give it the main one, and the others in [task.eval_sets].")
+    if not settings.can_train:
+        held_out = Split(read(settings.eval, "test")).sample(settings.eval_size)
+        return Splits(held_out, held_out, None, sets, [*held_out.source.notes, *set_notes])
     train_source, eval_source = _sources(settings, task)
     train = Split(read(train_source, "train"))
     notes = [] if settings.name in GENERATORS and settings.train is None else list(train.source.notes)
@@ -106,8 +114,9 @@ def load_splits(
     if validation:
         notes += _overlap(validation, "validation", train, "training", "That biases a choice")
         notes += _overlap(validation, "validation", held_out, "evaluation", "That biases a choice")
-    notes += _overlap(held_out, "evaluation", train, "training", "A score on them may be memory")
-    return Splits(train, held_out, validation, notes)
+    for name, split in [("evaluation", held_out), *sets.items()]:
+        notes += _overlap(split, name, train, "training", "A score on them may be memory")
+    return Splits(train, held_out, validation, sets, notes + set_notes)
 
 
 def _overlap(split: Split, name: str, other: Split, other_name: str, harm: str) -> Iterator[str]:

@@ -27,7 +27,11 @@ def accept_mending(state: RunState) -> None:
         return
     _drop_results(state, keep_evaluation=journal.begun(journal.committed + 1))
     if journal.empty:
-        durable.remove_folder(state.folder / layout.CHECKPOINTS)
+        for name in (layout.CHECKPOINTS, layout.BEST):
+            durable.remove_folder(state.folder / name)
+        durable.remove_file(layout.validation_path(state.folder, 0))
+        if state.validation:
+            state.validation.scores.clear()
         manifest.data = new_manifest("run", state.setup.definition, {})
         manifest.write()
     else:
@@ -47,6 +51,8 @@ def _drop_results(state: RunState, keep_evaluation: bool) -> None:
     ):
         durable.remove_file(path)
     if not keep_evaluation:
-        durable.remove_file(evaluation_path(folder, step))
-        durable.remove_file(layout.terms_path(evaluation_path(folder, step)))
+        sets = (layout.set_path(folder, name, step) for name in state.sets.evaluators)
+        for path in (evaluation_path(folder, step), *sets):
+            durable.remove_file(path)
+            durable.remove_file(layout.terms_path(path))
     durable.remove_folder(folder / layout.FINAL)

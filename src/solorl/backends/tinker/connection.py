@@ -5,6 +5,7 @@ import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import FIRST_EXCEPTION, CancelledError, Future, wait
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import httpx
@@ -29,6 +30,7 @@ class Connection:
         os.environ.setdefault("TINKER_TELEMETRY", "0")
         url, key, headers = settings.url, settings.api_key(), settings.headers()
         self._secrets = sorted(filter(None, [key, *headers.values()]), key=len, reverse=True)
+        self._url, self._credentials = url, headers | ({"X-API-Key": key} if key else {})
         self._grace = min(_CLOSE_SECONDS, settings.deadline_seconds / 2)
         self._in_flight: list[Future] = []
         self._closed = False
@@ -72,6 +74,20 @@ class Connection:
 
     def result(self, call: Any) -> Any:
         return self.results([call])[0]
+
+    def download(self, url: str, file: Path) -> None:
+        """The key goes to the server itself only, and no message repeats an address, which may be signed."""
+        try:
+            asked, own = httpx.URL(url), httpx.URL(self._url or "")
+            at_home = (asked.scheme, asked.netloc) == (own.scheme, own.netloc)
+            headers = self._credentials if at_home else {}
+            with httpx.stream("GET", url, headers=headers, follow_redirects=not at_home, timeout=60) as response:
+                if not response.is_success:
+                    raise BackendError(f"Tinker answers {response.status_code} when asked for {file.name}. Try again.")
+                with file.open("wb") as opened:
+                    opened.writelines(response.iter_bytes())
+        except (httpx.HTTPError, httpx.InvalidURL) as error:
+            raise BackendError(f"Tinker: fetching {file.name} failed with {type(error).__name__}. Try again.") from None
 
     def close(self, status: Status) -> None:
         """Stop polling too: the SDK would go on for ever."""

@@ -19,7 +19,7 @@ from solorl.backends.tinker import dialect, saved
 from solorl.backends.tinker.connection import Connection, Rejected
 from solorl.backends.tinker.datums import read_logprobs, read_loss, read_sample, to_tinker
 from solorl.backends.tinker.options import TinkerOptions
-from solorl.errors import InputError
+from solorl.errors import BackendBusy, BackendError, InputError, ModelLost
 from solorl.models.pretrained import load_tokenizer
 from solorl.records import Datum
 
@@ -28,6 +28,7 @@ logger = logging.getLogger(__name__)
 # Otherwise the SDK samples again in silence after a 410, and the journal would not count those rollouts.
 _NO_RESAMPLING = RetryConfig(enable_retry_logic=False)
 _SCRATCH_SECONDS = 3600
+_ON_THE_SERVER = "`solorl eval` and `solorl chat` use them where they are."
 
 
 class TinkerLearner:
@@ -35,7 +36,7 @@ class TinkerLearner:
         self.blueprint, self.settings = blueprint, settings
         self.connection = Connection(settings)
         self.service = self.connection.service
-        self._evaluated = blueprint.weights and saved.path_to_evaluate(blueprint.weights)
+        self._evaluated = blueprint.weights and saved.path_of(blueprint.weights, blueprint.trains)
         self._trainer: Any = None
         self._untrained: Any = None
         self._sampler: Any = None
@@ -45,8 +46,14 @@ class TinkerLearner:
     def trainer(self) -> Any:
         """Made on first use, since a run that resumes loads another at once."""
         if self._trainer is None:
-            self._trainer = self._restore(self._evaluated, optimizer=False) if self._evaluated else self._create()
+            self._trainer = self._first()
         return self._trainer
+
+    def _first(self) -> Any:
+        """A client with the weights that the run starts from. A new adapter changes no output."""
+        adapter = self.blueprint.model.adapter
+        path = self._evaluated or (adapter and saved.read_path(Path(adapter), "state_path"))
+        return self._restore(path, optimizer=False) if path else self._create()
 
     def turned_away(self) -> str | None:
         """How the server has refused calls since this was last asked, if it has."""
@@ -158,8 +165,8 @@ class TinkerLearner:
     def logprobs(self, datums: Sequence[Datum], temperature: float, initial: bool = False) -> list[list[float]]:
         if not datums:
             return []
-        if initial:  # a new adapter changes no output
-            self._untrained = self._untrained or self._create()
+        if initial:
+            self._untrained = self._untrained or self._first()
         config, client = self._scoring_at(temperature), self._untrained if initial else None
         data = [to_tinker(datum, self._ours, weights=[0.0] * len(datum.sampled_ids)) for datum in datums]
         return read_logprobs(self._call("forward", data, "cross_entropy", config or None, client=client), datums)
@@ -237,6 +244,22 @@ class TinkerLearner:
         saved.write_paths(
             folder, base_model=self.blueprint.model.name, state_path=state.path, sampler_path=sampler.path
         )
+
+    def download(self, folder: Path) -> None:
+        """Write the weights as a PEFT adapter, if the server hands them out."""
+        try:
+            path = self._call("save_weights_external", _new_name("export"), ttl_seconds=_SCRATCH_SECONDS).path
+            with self.connection.translating(numbered=False):
+                urls = self.connection.result(self.service.create_rest_client().get_external_weights_urls(path)).urls
+        except (BackendBusy, ModelLost):
+            raise
+        except BackendError as error:
+            raise InputError(f"The Tinker server does not hand out its weights ({error}). {_ON_THE_SERVER}") from None
+        # Only these names, so that a server cannot choose where a file goes.
+        for name in ("adapter_config.json", "adapter_model.safetensors"):
+            if name not in urls:
+                raise InputError(f"The Tinker server hands out no {name}, so no PEFT adapter. {_ON_THE_SERVER}")
+            self.connection.download(urls[name], folder / name)
 
     def describe(self) -> dict[str, Any]:
         declared = self.blueprint.optimizer.model_dump(mode="json", include={"betas", "eps", "weight_decay"})

@@ -22,6 +22,8 @@ def read_path(folder: Path, key: str) -> str:
     return paths[key]
 
 
-def path_to_evaluate(weights: str) -> str:
-    """`weights` is a tinker:// path, or the `final/` folder of a run on Tinker."""
-    return weights if weights.startswith("tinker://") else read_path(Path(weights), "sampler_path")
+def path_of(weights: str, trains: bool) -> str:
+    """`weights` is a tinker:// path, or a folder that a run on Tinker exported."""
+    if weights.startswith("tinker://"):
+        return weights
+    return read_path(Path(weights), "state_path" if trains else "sampler_path")

@@ -1,6 +1,7 @@
 """The [backend] table for a Tinker service."""
 
 import importlib.util
+from pathlib import Path
 from typing import ClassVar
 
 from solorl.backends.protocol import Decoding, Learner
@@ -20,7 +21,7 @@ class TinkerSettings(TinkerOptions):
         if importlib.util.find_spec("tinker") is None:
             raise missing_extra('backend.type = "tinker"', "tinker")
         if blueprint.weights:
-            saved.path_to_evaluate(blueprint.weights)
+            saved.path_of(blueprint.weights, blueprint.trains)
         else:
             self._check_training(blueprint, decoding)
         self.api_key()
@@ -29,10 +30,13 @@ class TinkerSettings(TinkerOptions):
     def _check_training(self, blueprint: Blueprint, decoding: Decoding) -> None:
         model, optimizer = blueprint.model, blueprint.optimizer.type
         unscored = self.url is None and decoding.temperature not in (0, 1)
+        local_adapter = model.adapter and not (Path(model.adapter) / saved.FILE).is_file()
         refusals = [
             (decoding.state_positions, "gives no hidden states for this baseline", 'baseline.type = "kernel"'),
             (optimizer != "adamw", f"cannot run the optimizer {optimizer}", 'optimizer.type = "adamw"'),
-            (model.adapter, "cannot start from an adapter of this machine", "model.adapter = none"),
+            (local_adapter, "cannot start from an adapter of this machine", "model.adapter = none"),
+            (model.lora_targets, "adapts all linear layers", "model.lora_targets = none"),
+            (model.revision, "chooses the model's revision itself", "model.revision = none"),
             (not model.lora_rank, "trains LoRA adapters, not all weights", "model.lora_rank = 64"),
             (model.lora_alpha != LORA_ALPHA, "has a fixed LoRA scale", f"model.lora_alpha = {LORA_ALPHA:g}"),
             (unscored, "scores tokens at temperature 1 only", "sampling.temperature = 1"),
