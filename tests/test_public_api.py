@@ -19,7 +19,7 @@ SIGNATURES = {
     "sweep": f"(recipe, out, overrides=(), *, {_OWN})",
     "check": f"(recipe, overrides=(), *, {_OWN})",
     "evaluate": "(recipe, out, overrides=(), *, weights=None, rewards=None, task=None, quiet=False)",
-    "export": "(run, out)",
+    "export": "(run, out, *, push_to_hub=None)",
     "report": "(folder)",
     "grade": "(completion, reference)",
     "kernel_baseline": "(features, rewards, current, bandwidth=1.0)",
@@ -32,7 +32,7 @@ MEMBERS = {
         "problem_id step group prompt_ids sampled_ids action_mask sampler_logprobs stop_reason score features "
         "question text reference reward weight policy_step messages"
     ),
-    results.RunResult: "folder summary accuracy accuracy_before metrics",
+    results.RunResult: "folder summary accuracy accuracy_before metrics rollouts generate",
     results.ExperimentResult: "folder verdict comparisons",
     results.SweepResult: "folder summary best trials",
     results.CheckResult: "passed checks estimated_seconds",
@@ -47,15 +47,23 @@ OPTIONS = {
     "verdict": "--control --treatment --json --margin --alpha --method --comparisons --bounds",
     "data": "--json --show --prompt-column --answer-column --id-column --skip-invalid --no-answers",
     "report": "",
-    "export": "--out",
+    "export": "--out --push-to-hub",
+    "chat": "--max-tokens --temperature",
     "recipe": "",
     "serve": "--model --port --state --host",
 }
 KEYS = {
-    "": "seed steps rollouts group_size checkpoint_every max_seconds strict trackers arms sweep",
-    "model": "name adapter tokenizer lora_rank lora_alpha dtype",
+    "": (
+        "seed steps rollouts group_size checkpoint_every max_seconds strict trackers arms sweep "
+        "epochs keep_checkpoints callbacks"
+    ),
+    "model": (
+        "name adapter tokenizer lora_rank lora_alpha dtype "
+        "lora_targets revision trust_remote_code chat_template chat_template_kwargs"
+    ),
     "task": (
         "rewards reward_weights reward_regex eval_reward prompt_column answer_column id_column skip_invalid "
+        "eval_sets "
         "encoding delimiter decimal sheet name type train eval train_size eval_size system examples "
         "code_seconds code_memory_gb "
         "instruction prefill thinking template adapt_prompts reward_seconds reward_retries validation validation_size"
@@ -64,14 +72,14 @@ KEYS = {
     "baseline": "type bandwidth window correct_drift shrinkage leave_one_out std_scaling mean_scaling tau per_token",
     "curriculum": "type drop_uniform_groups max_refills column pool samples low high",
     "loss": "type clip_low clip_high normalization updates_per_batch kl_penalty mask_truncated",
-    "optimizer": "type lr betas eps weight_decay max_gradient_norm warmup_steps decay decay_steps",
+    "optimizer": "type lr betas eps weight_decay max_gradient_norm warmup_steps warmup_ratio decay decay_steps",
     "backend": (
         "type deadline_seconds busy_waits device path memory_gb token_budget reuse_activations "
         "native_kernels cuda_graphs "
         "gradient_checkpointing offload_optimizer workers cpus_per_worker gpus_per_worker address base_url "
         "api_key_env headers_env concurrent_runs"
     ),
-    "evaluation": "every samples by",
+    "evaluation": "every samples by keep_best patience",
     "budget": "unit amount",
     "experiment": "seeds max_seeds control margin alpha metric method bounds contrasts preflight",
 }

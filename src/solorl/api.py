@@ -6,6 +6,7 @@ import tempfile
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import chdir, contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,9 +17,11 @@ from solorl.errors import RunError
 from solorl.experiments.compare import run_experiment
 from solorl.experiments.plan import arm_setups
 from solorl.experiments.sweep import run_sweep
+from solorl.models import publishing
 from solorl.preflight.run import preflight
 from solorl.recipes.loading import Overrides, RecipeSource, arm_recipe, load_recipe
 from solorl.recipes.recipe import Recipe
+from solorl.reporting.callbacks import Callbacks
 from solorl.reporting.model_card import model_card
 from solorl.reporting.progress import Display
 from solorl.reporting.reading import read_study
@@ -30,11 +33,13 @@ from solorl.tasks.rewards.patience import heeding
 from solorl.tasks.task import Task
 from solorl.training.evaluate import evaluate_weights
 from solorl.training.events import Event, Watcher
-from solorl.training.export import export_run, finished_run
+from solorl.training.export import export_run, summary_at, to_export
 from solorl.training.run import Context, train_run
 from solorl.training.setup import Setup
 from solorl.training.starts import Starts
 from solorl.training.stopping import Stop
+from solorl.training.stored_recipes import recipe_to_evaluate
+from solorl.training.weights import find
 
 logger = logging.getLogger(__name__)
 
@@ -80,7 +85,7 @@ def train(
         folders.inspect(folder, "run")
         with progress.phase("reading the task and the model's files"):
             setup = _noted(Setup(loaded))
-        return RunResult(_folder(out), train_run(setup, folder, context))
+        return RunResult(_folder(out), train_run(setup, folder, context), setup.task.own)
 
 
 @_contained()
@@ -133,8 +138,16 @@ def evaluate(
     task: Task | None = None,
     quiet: bool = False,
 ) -> RunResult:
-    """Evaluate the recipe's model, or `weights`: a finished run, an adapter, a whole model or a `tinker://` path."""
-    folder, loaded = _fixed(out), _load(recipe, overrides, rewards, task, None)
+    """Evaluate the recipe's model, or `weights`: a run, a checkpoint, an adapter, a model or a `tinker://` path.
+
+    A run's folder, its `best/` or a checkpoint can stand as `recipe`, for those weights under the run's own recipe.
+    """
+    folder = _fixed(out)
+    if isinstance(recipe, str | os.PathLike) and (saved := find(_folder(recipe))):
+        weights = weights or _fixed(recipe)
+        loaded = recipe_to_evaluate(saved, overrides, _own(rewards, task, None))
+    else:
+        loaded = _load(recipe, overrides, rewards, task, None)
     with _reporting(loaded, folder, quiet) as context:
         return RunResult(
             _folder(out), evaluate_weights(loaded, folder, (weights and os.fspath(weights)) or None, context)
@@ -162,23 +175,33 @@ def check(
             return CheckResult(**preflight(setups, Starts(Path(scratch), context.stop), context.stop, short=False))
 
 
-def export(run: Folder, out: Folder) -> Path:
-    """Write a finished run as a plain transformers model, with its tokenizer and a model card, and return `out`.
+@_contained()
+def export(run: Folder, out: Folder, *, push_to_hub: str | None = None) -> Path:
+    """Write a run's weights as a plain transformers model, with its tokenizer and a model card, and return `out`.
 
-    `run` is the run's folder or its `final/`. `out` must be new or empty.
+    `run` is a run's folder, finished or not, or its `final/`, its `best/` or a checkpoint. `out` must be new or empty.
+    `push_to_hub` names a repository to upload it to, as `owner/name`.
     """
-    source, folder = finished_run(_folder(run)), _folder(out)
-    (files,) = read_study(source).runs
-    export_run(source, folder, partial(model_card, files))
+    saved, folder = to_export(_folder(run)), _folder(out)
+    if push_to_hub is not None:
+        publishing.check_name(push_to_hub)
+    (files,) = read_study(saved.run).runs
+    export_run(saved, folder, partial(model_card, replace(files, summary=summary_at(saved))))
+    if push_to_hub is not None:
+        publishing.push(folder, push_to_hub)
     return folder
 
 
 def _load(recipe: RecipeSource, overrides: Overrides, rewards: Any, task: Any, baseline: Any) -> Recipe:
+    return load_recipe(recipe, overrides, _own(rewards, task, baseline))
+
+
+def _own(rewards: Any, task: Any, baseline: Any) -> dict[str, Any]:
     own = {"task.rewards": rewards, "task.type": task, "baseline.type": baseline}
     changes = {key: value for key, value in own.items() if value is not None}
     if task is not None:
         changes["task.name"] = None
-    return load_recipe(recipe, overrides, changes)
+    return changes
 
 
 def _folder(out: Folder) -> Path:
@@ -206,7 +229,7 @@ def _reporting(recipe: Recipe, folder: Path, quiet: bool) -> Iterator[Context]:
     reports = Reports(folder)
     with (
         codehash.using_version(folders.code_hashes(folder)),
-        _context(recipe, folder, quiet, Trackers(folder), reports) as context,
+        _context(recipe, folder, quiet, Trackers(folder), reports, Callbacks(recipe.callbacks)) as context,
         reports.kept(),
     ):
         yield context

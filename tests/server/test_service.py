@@ -101,7 +101,7 @@ def test_what_is_not_supported_or_not_understood_gets_a_clear_400(raw):
         (raw.post("asample", content=b"{not json"), "the body"),
         (raw.post("forward_backward", json={"model_id": model}), "protobuf"),
         (raw.ask("optim_step", model_id=model, seq_id=1, adam_params={"beta1": 2}), "adam_params.beta1"),
-        (raw.ask("save_weights_external", model_id=model, seq_id=2), "not supported"),
+        (raw.ask("save_weights_external", model_id=model, seq_id=2), "path"),
     ]:
         assert (reply.status_code, detail in reply.json()["detail"]) == (400, True), reply.text
     assert "path" in raw.result(raw.save(model, 3, "after")).json()

@@ -27,6 +27,8 @@ class OptimizerSettings(Settings):
     """The gradient is scaled down to this norm; 0 leaves it."""
     warmup_steps: int = Field(0, ge=0)
     """Steps over which the rate rises to `lr`."""
+    warmup_ratio: float = Field(0.0, ge=0, le=1)
+    """In place of `warmup_steps`: their share of all steps."""
     decay: Literal["none", "linear", "cosine"] = "none"
     """How the rate falls toward 0 after the warm-up."""
     decay_steps: int | None = Field(None, ge=1)

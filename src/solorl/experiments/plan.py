@@ -19,6 +19,7 @@ from solorl.store.formats import FORMATS
 from solorl.store.journal import Journal
 from solorl.tasks.prepared import PreparedTask
 from solorl.training.evaluation import Evaluator
+from solorl.training.lengths import epochs_in_steps
 from solorl.training.setup import Setup, prepare_task
 
 
@@ -55,7 +56,12 @@ def make_plan(recipe: Recipe) -> Plan:
     judging["contrasts"] = _contrasts(recipe, control)
     _try_judging(judging, arms, seeds)
 
-    setups = _setups(recipe, seeds)
+    setups = _setups(recipe := _in_steps(recipe), seeds)
+    if impatient := [arm for arm, runs in setups.items() if runs[0].recipe.evaluation.patience]:
+        raise InputError(
+            f"evaluation.patience could stop the arm {impatient[0]} short of the budget that every arm gets. "
+            "Remove it, or use `solorl train`. evaluation.keep_best works here too."
+        )
     evaluators = {arm: Evaluator(runs[0]) for arm, runs in setups.items()}
     for arm, evaluator in evaluators.items():
         if evaluator.items_id != evaluators[control].items_id:
@@ -81,7 +87,12 @@ def make_plan(recipe: Recipe) -> Plan:
 
 def arm_setups(recipe: Recipe, seeds: list[int]) -> dict[str, list[Setup]]:
     """The runs that `solorl check` tries. It refuses what `compare` would, but takes a recipe with one arm or none."""
-    return make_plan(recipe).setups if len(recipe.arms) > 1 else _setups(recipe, seeds)
+    return make_plan(recipe).setups if len(recipe.arms) > 1 else _setups(_in_steps(recipe), seeds)
+
+
+def _in_steps(recipe: Recipe) -> Recipe:
+    """Epochs are those of the recipe outside its arms, since all arms get one budget."""
+    return epochs_in_steps(recipe, len(prepare_task(recipe).train)) if recipe.epochs and recipe.arms else recipe
 
 
 def _contrasts(recipe: Recipe, control: str) -> list[dict[str, Any]]:
@@ -113,6 +124,7 @@ def _setups(recipe: Recipe, seeds: list[int]) -> dict[str, list[Setup]]:
         own = recipes[arm][0]
         key = [recipe.arms[arm].get(name) for name in ("task", "evaluation", "curriculum")]
         key += [own.model.name, own.model.adapter, own.model.tokenizer, own.sampling.max_tokens]
+        key += [own.model.revision, own.model.chat_template, own.model.chat_template_kwargs]
         if not (known := [made for other, made in tasks if other == key]):
             tasks.append((key, prepare_task(own)))
         return known[0] if known else tasks[-1][1]

@@ -12,7 +12,12 @@ from solorl.recipes.recipe import Recipe
 from solorl.settings import Settings
 from solorl.tasks.adaptations import ADAPTATIONS, IDENTITY_KEY
 
-LATER_KEYS: dict[str, Any] = {"baseline.mean_scaling": False, "model.adapter": None, "sampling.stop": []}
+LATER_KEYS: dict[str, Any] = {
+    "baseline.mean_scaling": False,
+    "model.adapter": None,
+    "model.lora_targets": None,
+    "sampling.stop": [],
+}
 """The keys since 0.1.0 that change results, each with the JSON value that means the behaviour from before it.
 
 At that value a key is left out of the identity, and an identity that lacks the key has that value. A key's default
@@ -20,11 +25,22 @@ may change, but its value here never does.
 """
 UNHASHED_KEYS: frozenset[str] = frozenset(
     {
+        "callbacks",
+        "epochs",
+        "evaluation.keep_best",
+        "evaluation.patience",
         "experiment.max_seeds",
+        "keep_checkpoints",
+        "model.chat_template",
+        "model.chat_template_kwargs",
+        "model.revision",
+        "model.trust_remote_code",
+        "optimizer.warmup_ratio",
         "sweep",
         "task.adapt_prompts",
         "task.code_memory_gb",
         "task.code_seconds",
+        "task.eval_sets",
         "task.reward_retries",
         "task.reward_seconds",
         "task.template",

@@ -24,7 +24,9 @@ from solorl.tasks.settings import Example
 Table = dict[str, Any]
 RecipeSource = str | os.PathLike[str] | Mapping[str, Any] | Recipe
 Overrides = Mapping[str, Any] | Iterable[str]
-_WHOLE_EXPERIMENT = ("arms", "experiment", "seed", "budget", "max_seconds", "sweep")
+_WHOLE_EXPERIMENT = ("arms", "experiment", "seed", "epochs", "budget", "max_seconds", "sweep")
+_IN_PLACE_OF = {"steps": "epochs", "epochs": "steps", "warmup_steps": "warmup_ratio", "warmup_ratio": "warmup_steps"}
+"""An override of one takes the other's place."""
 _LONGEST_KEY, _MOST_FAULTS = 100, 8
 
 
@@ -174,7 +176,7 @@ def _dotted(table: Table, prefix: str = "") -> Table:
 
 
 def _merged(base: Table, changes: Table) -> Table:
-    result = dict(base)
+    result = {key: value for key, value in base.items() if changes.get(_IN_PLACE_OF.get(key, "")) is None}
     for key, value in changes.items():
         old = result.get(key)
         if isinstance(old, dict) and isinstance(value, dict):
@@ -196,6 +198,7 @@ def _inherited(name: str, table: Table, kind: Any) -> Table:
 def _anchored(value: Any, folder: Path, keys: tuple[str, ...] = ()) -> Any:
     """Make the paths in a table absolute."""
     is_data = keys[-2:] in (("task", "train"), ("task", "eval"), ("task", "validation"))
+    is_data |= keys[-3:-1] == ("task", "eval_sets")
     if keys == ("sweep",) and isinstance(value, dict):
         return {key: _each_anchored(values, folder, key) for key, values in _dotted(value).items()}
     if isinstance(value, dict) and not is_data:
@@ -206,8 +209,10 @@ def _anchored(value: Any, folder: Path, keys: tuple[str, ...] = ()) -> Any:
     if not isinstance(value, str | Path):
         return value
     text = str(value)
-    if keys[-1] in ("type", "rewards", "eval_reward"):
+    if keys[-1] in ("type", "rewards", "eval_reward", "callbacks"):
         return plugins.anchor(text, folder)
+    if keys[-2:] == ("model", "chat_template") and "{%" not in text and "{{" not in text:
+        return os.path.normpath(folder / os.path.expanduser(text))  # noqa: PTH111
     if not text or not (is_data or keys[-2:] in (("model", "name"), ("model", "adapter"), ("model", "tokenizer"))):
         return value
     path = folder / os.path.expanduser(text)  # noqa: PTH111

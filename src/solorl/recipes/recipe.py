@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -70,6 +71,14 @@ class EvaluationSettings(Settings):
     """Also sample each item this many times at the end, for pass@k."""
     by: list[str] = Field(default=[])
     """Columns by whose values the summary breaks accuracy down."""
+    keep_best: bool = False
+    """Keep in `best/` the weights that score highest on validation, tried at `every` or else at each checkpoint."""
+    patience: int | None = Field(None, ge=1)
+    """Stop after this many validations without a new best."""
+
+    @property
+    def validates(self) -> bool:
+        return self.keep_best or self.patience is not None
 
 
 class BudgetSettings(Settings):
@@ -130,18 +139,24 @@ class Recipe(Settings):
     """Decides the adapter's start, the order of problems and every sample."""
     steps: int = Field(40, ge=1)
     """Steps to train. Raising it extends a finished run."""
+    epochs: float | None = Field(None, gt=0, le=10**6)
+    """In place of `steps`: as many as draw each training problem this often."""
     rollouts: int = Field(64, ge=1)
     """Rollouts per step."""
     group_size: int = Field(1, ge=1)
     """Rollouts per prompt."""
     checkpoint_every: int = Field(10, ge=1)
     """Steps between checkpoints. A resumed run replays the updates since the last one."""
+    keep_checkpoints: int = Field(2, ge=1)
+    """How many of the newest checkpoints are kept."""
     max_seconds: float | None = Field(None, gt=0)
     """Wall time after which the command stops at a safe point, with exit status 75."""
     strict: bool = False
     """Stop, and do not sample again, if rollouts were lost before they reached the journal."""
     trackers: list[Literal["tensorboard", "wandb"]] = Field(default=[])
     """Where metrics go besides `metrics.jsonl`: `tensorboard`, `wandb`."""
+    callbacks: list[str | Callable[..., Any]] = Field(default=[], max_length=100)
+    """Your own functions, as `file.py:function`, that are told of each step and evaluation."""
 
     model: ModelSettings
     task: TaskSettings
@@ -198,6 +213,10 @@ class Recipe(Settings):
 
     @model_validator(mode="after")
     def _can_learn(self) -> Self:
+        if self.epochs and "steps" in self.model_fields_set:
+            raise ValueError("epochs stands in place of steps. Remove one of them")
+        if self.optimizer.warmup_ratio and self.optimizer.warmup_steps:
+            raise ValueError("optimizer.warmup_ratio stands in place of optimizer.warmup_steps. Remove one of them")
         if self.rollouts % self.group_size:
             raise ValueError(f"rollouts = {self.rollouts} is no multiple of group_size = {self.group_size}. Change one")
         if self.group_size == 1 and self.baseline.type == "group":
@@ -235,7 +254,8 @@ def settings_class(table_name: str, table: dict[str, Any]) -> Any:
 
 def plain(value: Any, key: str = "") -> Any:
     if isinstance(value, BaseModel | dict):
-        return {str(name): plain(item, name) for name, item in dict(value).items()}
+        items = dict(value).items()
+        return {str(name): plain(item, "eval" if key == "eval_sets" else name) for name, item in items}
     if isinstance(value, list | tuple):
         in_memory = key in ("train", "eval", "validation") and not all(isinstance(item, str | Path) for item in value)
         return f"<{len(value)} rows>" if in_memory else [plain(item) for item in value]

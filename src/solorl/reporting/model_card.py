@@ -62,6 +62,8 @@ def model_card(run: RunFiles, tokenizer: Any, has_code: bool) -> str:
 
 def _evaluation(run: RunFiles) -> list[str]:
     summary = run.summary
+    if "accuracy" not in summary:
+        return ["These weights are from a step that was not evaluated on the held-out problems."]
     before, after = summary["accuracy_before"], summary["accuracy"]
     accuracy = is_accuracy(summary, run.manifest) and are_fractions([before, after])
     name = "accuracy" if accuracy else "mean score"

@@ -140,9 +140,8 @@ class Display(logging.Handler):
             pace = self._paces[folder]
             text = _step_text(pace, data, self._starts[folder])
             self._bar(folder, name, pace.spent / pace.total, text) if self.live else self._say(f"{name}: {text}")
-        elif event.kind == "evaluated":
-            figure = f"{data['measure']} {score(data['accuracy'], data['measure'] == 'accuracy')}"
-            self._say(f"{name}: {figure} at step {data['step']}, on {scored_items(data['items'], data['ungraded'])}")
+        elif event.kind in ("evaluated", "evaluated_set", "validated"):
+            self._say(f"{name}: {_score_text(data)}")
         elif folder in self._tasks:
             self.bars.remove_task(self._tasks.pop(folder))
 
@@ -169,6 +168,14 @@ def _activity_text(activity: progress.Activity) -> str:
         if count.tokens:
             parts.append(f"{count.tokens:,} tokens")
     return "  ".join([*parts, f"{duration(activity.seconds)} so far"])
+
+
+def _score_text(data: Mapping[str, Any]) -> str:
+    figure = f"{data['measure']} {score(data['accuracy'], data['measure'] == 'accuracy')}"
+    text = f"{figure} at step {data['step']}, on {scored_items(data['items'], data['ungraded'])}"
+    if "best_step" in data:
+        return f"validation {text}; the best is step {data['best_step']}"
+    return f"{text} of {data['name']}" if "name" in data else text
 
 
 def _could_be_a_share(row: Mapping[str, Any]) -> bool:

@@ -10,7 +10,9 @@ from typing import Any
 import tomlkit
 from tomlkit.exceptions import ConvertError
 
-_PATH_KEYS = re.compile(r"model\.(name|adapter|tokenizer)|task\.(train|eval|validation|rewards)|\w+\.type")
+_PATH_KEYS = re.compile(
+    r"model\.(name|adapter|tokenizer|chat_template)|task\.(train|eval|eval_sets\..+|validation|rewards)|\w+\.type|callbacks"
+)
 _PRIVATE = re.compile(r"[._](url|address|key|token|secret|password)$")
 
 

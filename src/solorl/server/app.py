@@ -6,9 +6,10 @@ import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from typing import Any, TypeVar
+from urllib.parse import urljoin
 
 from fastapi import FastAPI, Request
-from fastapi.responses import JSONResponse, Response
+from fastapi.responses import FileResponse, JSONResponse, Response
 from pydantic import ValidationError
 from starlette.requests import ClientDisconnect
 
@@ -22,6 +23,8 @@ B = TypeVar("B", bound=schemas.Body)
 
 _POLL_SECONDS = 25.0  # the SDK hangs up after 45
 _SWEEP_SECONDS = 30.0
+_DAY = 86_400
+_ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
 
 
 def create_app(service: Service, api_key: str | None) -> FastAPI:
@@ -95,7 +98,8 @@ class _Routes:
             ("POST", "optim_step"): numbered(schemas.OptimStep, service.optim_step),
             ("POST", "save_weights"): numbered(schemas.SaveWeights, service.save_weights),
             ("POST", "save_weights_for_sampler"): numbered(schemas.SaveForSampler, service.save_for_sampler),
-            ("POST", "save_weights_external"): numbered(schemas.Operation, _no_external_weights),
+            ("POST", "save_weights_external"): numbered(schemas.SaveExternal, service.save_external),
+            ("GET", "training_runs/{id}/checkpoints/external_weights/{name}/{file}"): self._external,
             ("POST", "create_model"): plain(schemas.CreateModel, service.create_model),
             ("POST", "load_weights"): plain(schemas.LoadWeights, service.load_weights),
             ("POST", "get_info"): plain(schemas.OfModel, service.get_info),
@@ -174,13 +178,20 @@ class _Routes:
         self.service.finish(request.path_params["id"], _parse(schemas.Finish, await self._body(request)).reason.type)
         return {}
 
+    async def _external(self, request: Request) -> Any:
+        """The addresses of an adapter's files, or one of those. They need the server's key like any other route."""
+        store, file = self.service.store, request.path_params["file"]
+        record = store.describe(path := "tinker://{id}/external_weights/{name}".format_map(request.path_params))
+        if file in _ADAPTER_FILES:
+            return FileResponse(await asyncio.to_thread(store.verified, path) / file)
+        if file != "external_weights_urls":
+            raise InputError(f"A checkpoint hands out {' and '.join(_ADAPTER_FILES)}, and no {file!r:.100}.")
+        urls = {name: urljoin(str(request.url), name) for name in _ADAPTER_FILES}
+        return {"urls": urls, "expires": record["expires"] or time.time() + _DAY}
+
     async def _delete(self, request: Request) -> Json:
         store, path = self.service.store, "tinker://{id}/{name}".format_map(request.path_params)
         store.describe(path)
         if failure := await self.service.worker.run(lambda: store.delete(path)):
             raise Refusal(500, "failed", failure["error"])
         return {}
-
-
-def _no_external_weights(_: schemas.Operation) -> Json:
-    raise InputError("save_weights_external is not supported. Each checkpoint in the state folder is a PEFT adapter.")

@@ -78,6 +78,10 @@ class SaveWeights(Operation):
     overwrite: bool = False
 
 
+class SaveExternal(SaveWeights):
+    age_encryption_recipients: None = None
+
+
 class SaveForSampler(Operation):
     path: str | None = None
     ttl_seconds: Seconds | None = None

@@ -194,6 +194,9 @@ class Service:
     def save_weights(self, body: schemas.SaveWeights) -> Json:
         return self._save(body, "weights", body.path, body.overwrite)
 
+    def save_external(self, body: schemas.SaveExternal) -> Json:
+        return self._save(body, "external_weights", body.path, overwrite=False)
+
     def _save(self, body: schemas.SaveWeights | schemas.SaveForSampler, kind: str, name: str, overwrite: bool) -> Json:
         model = self._model(body.model_id)
         path = self.store.path(model.id, kind, name)

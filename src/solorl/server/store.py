@@ -17,7 +17,9 @@ from solorl.server.hosting import WEIGHTS_FILE, Adapter, Snapshot
 from solorl.store.checkpoints import is_sound, write_checkpoint
 
 _NAME = r"[A-Za-z0-9_][A-Za-z0-9_.=+-]{0,127}"
-_PATH = re.compile(rf"tinker://([0-9a-f]{{32}}):train:([0-9]{{1,19}})/(weights|sampler_weights)/({_NAME})")
+_PATH = re.compile(
+    rf"tinker://([0-9a-f]{{32}}):train:([0-9]{{1,19}})/(weights|sampler_weights|external_weights)/({_NAME})"
+)
 _RECORD = "checkpoint.json"
 FORMAT = 1
 """Of a checkpoint. A record that names none is in format 1."""

@@ -45,7 +45,7 @@ class PreparedTask:
         reading = settings.model_copy(update={"adapt_prompts": False}) if own_prompts else settings
         splits = load_splits(reading, self.own, self.rewards.needs_reference, needed, needs_validation)
         splits, untestable = with_sound_tests(splits, settings.skip_invalid) if self.rewards.runs_code else (splits, 0)
-        self.train, self.eval, self.validation, self.notes = splits
+        self.train, self.eval, self.validation, self.eval_sets, self.notes = splits
         sources = {id(split.source): split.source for split in self._splits()}.values()
         self.skipped = untestable + sum(source.skipped for source in sources)
         self._adaptations = {name for source in sources for name in source.adaptations}
@@ -60,13 +60,15 @@ class PreparedTask:
         self.notes += self._findings(columns)
 
     def _splits(self) -> list[Split]:
-        return [split for split in (self.train, self.eval, self.validation) if split is not None]
+        return [
+            split for split in (self.train, self.eval, self.validation, *self.eval_sets.values()) if split is not None
+        ]
 
     def on_validation(self) -> "PreparedTask":
         """The same task, evaluated on its validation problems."""
         assert self.validation
         task = copy(self)
-        task.eval = self.validation
+        task.eval, task.eval_sets = self.validation, {}
         return task
 
     def _chat(self, model: ModelSettings, config: Any) -> Chat:
@@ -95,6 +97,7 @@ class PreparedTask:
         before = sum(map(len, self._splits()))
         self.train, self.eval = (fitting.kept(split, self.settings.skip_invalid) for split in (self.train, self.eval))
         self.validation = self.validation and fitting.kept(self.validation, self.settings.skip_invalid)
+        self.eval_sets = {name: fitting.kept(each, self.settings.skip_invalid) for name, each in self.eval_sets.items()}
         if dropped := before - sum(map(len, self._splits())):
             self.skipped += dropped
             self.notes.append(

@@ -1,5 +1,6 @@
 """The [task] table of a recipe."""
 
+import re
 from typing import Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
@@ -28,8 +29,10 @@ class TaskSettings(FileOptions, RewardOptions):
     """The training problems: a file, folder, glob or hub data set."""
     eval: Any = None
     """The evaluation problems; without it, a seeded split of `train`."""
+    eval_sets: dict[str, Any] = Field(default={}, max_length=64)
+    """More evaluation problems by name, each scored apart, as in `{ hard = "hard.jsonl" }`."""
     validation: Any = None
-    """The problems that `sweep` chooses by, apart from both of those."""
+    """The problems that `sweep`, `evaluation.keep_best` and `evaluation.patience` choose by."""
     validation_size: int | None = Field(None, ge=1)
     """Use this many of `validation`; without that key, cut this many from `train`."""
     train_size: int | None = Field(None, ge=1)
@@ -56,9 +59,22 @@ class TaskSettings(FileOptions, RewardOptions):
             raise ValueError(f"give a file, a folder or a glob, not {source!r}")
         return source
 
+    @field_validator("eval_sets")
+    @classmethod
+    def _can_name_folders(cls, sets: dict[str, Any]) -> dict[str, Any]:
+        for name, source in sets.items():
+            if not re.fullmatch(r"\w[\w-]{0,63}", name) or [other.lower() for other in sets].count(name.lower()) > 1:
+                raise ValueError(f"{name!r:.100} cannot name a folder of its own. Use letters, digits, - and _")
+            cls._can_hold_problems(source)
+        return {name: source for name, source in sets.items() if source is not None}
+
+    @property
+    def can_train(self) -> bool:
+        return not (self.name is None and self.type is None and self.train is None)
+
     @model_validator(mode="after")
     def _has_problems(self) -> Self:
-        if self.name is None and self.type is None and self.train is None:
+        if not self.can_train and self.eval is None:
             raise ValueError('there are no problems. Set task.train to a file, or task.name to "largest" or "gsm8k"')
         return self
 

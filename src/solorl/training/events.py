@@ -9,10 +9,11 @@ from typing import Any, Literal
 @dataclass(frozen=True)
 class Event:
     """`start` carries the recipe, the path taken, the steps done, and whether accuracy and truncation mean anything;
-    `step` a row of metrics; `evaluated` the step and its accuracy; `end` the status.
+    `step` a row of metrics; `evaluated` the step and its accuracy; `evaluated_set` also a set's name, and `validated`
+    the best step so far; `end` the status.
     """
 
-    kind: Literal["start", "step", "evaluated", "end"]
+    kind: Literal["start", "step", "evaluated", "evaluated_set", "validated", "end"]
     folder: Path
     data: Mapping[str, Any]
 

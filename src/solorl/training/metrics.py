@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import compress
+from statistics import pstdev
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from solorl.records import Datum, Rollout
 from solorl.store.journal import Batch
 
 _UNSAMPLED = {"rollouts": 0, "sampled_tokens": 0, "computed_tokens": 0, "seconds": 0.0}
+_LARGEST_GAP = 100.0
 
 
 def _chosen(datum: Datum) -> np.ndarray:
@@ -33,20 +35,37 @@ def _finite(value: float | None) -> float | None:
 def rollout_metrics(trained: Sequence[Rollout], spent: Sequence[Rollout]) -> dict[str, Any]:
     """Counts are of all that was `spent`, a curriculum's filtering included. Means are of what is `trained` on."""
     terms = dict.fromkeys(name for rollout in trained for name in rollout.score.terms)
+    rewards = [rollout.score.reward for rollout in trained if rollout.score.reward is not None]
+    lengths = [sum(rollout.action_mask) for rollout in trained]
     return {
         "reward_mean": _mean(rollout.score.reward for rollout in trained),
+        "reward_std": pstdev(rewards) if rewards else None,
         "correct_mean": _mean(rollout.score.correct for rollout in trained),
         **{f"reward/{name}": _mean(rollout.score.terms.get(name) for rollout in trained) for name in terms},
         "rollouts": len(spent),
         "trained_rollouts": len(trained),
         "prompts": len({rollout.group for rollout in spent}),
         "sampled_tokens": sum(sum(rollout.action_mask) for rollout in spent),
+        "reply_tokens_mean": _mean(lengths),
+        "reply_tokens_max": max(lengths, default=None),
         "truncated_share": _mean(rollout.stop_reason == "length" for rollout in trained),
         "ungraded": sum(rollout.score.reward is None for rollout in spent),
         "grader_errors": sum(rollout.score.error is not None for rollout in spent),
         # A sampled token's surprise is an unbiased estimate of its distribution's entropy.
         "entropy": _mean(-each for r in trained for each in compress(r.sampler_logprobs, r.action_mask)),
     }
+
+
+def kl_metrics(rollouts: Sequence[Rollout], initial: Sequence[Sequence[float]] | None) -> dict[str, Any]:
+    """A token's mean KL divergence from the starting model, by the estimate that is never negative, as in TRL."""
+    if initial is None:
+        return {}
+    gaps = (
+        min(start - sampled, _LARGEST_GAP)
+        for rollout, row in zip(rollouts, initial, strict=True)
+        for start, sampled in compress(zip(row, rollout.sampler_logprobs, strict=True), rollout.action_mask)
+    )
+    return {"kl": _finite(_mean(math.expm1(gap) - gap for gap in gaps))}
 
 
 def commit_record(batch: Batch, results: Sequence[UpdateResult], seconds: float) -> dict[str, Any]:

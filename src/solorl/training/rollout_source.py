@@ -15,8 +15,9 @@ from solorl.algorithms.schedules import rate_factor
 from solorl.engine.tree import count_nodes
 from solorl.records import Datum, Reply, Rollout, Score, derive_seed
 from solorl.store.journal import Batch, Journal
+from solorl.tasks import logged
 from solorl.training.episodes import run_episodes
-from solorl.training.metrics import rollout_metrics
+from solorl.training.metrics import kl_metrics, rollout_metrics
 from solorl.training.sampling import JournalledSampler
 from solorl.training.session import Session
 from solorl.training.setup import Setup
@@ -32,10 +33,11 @@ class RolloutSource:
         recipe, started = self.setup.recipe, time.monotonic()
         sampler = JournalledSampler(self.session, self.journal, step, self.setup.decoding, recipe.strict)
         draws, prompts = _Draws(self.setup, sampler), recipe.rollouts // recipe.group_size
-        with progress.phase("sampling and grading"):
+        with progress.phase("sampling and grading"), logged.collecting() as reported:
             rollouts = recipe.curriculum.collect(self.curriculum, prompts, recipe.group_size, draws.roll)
         advantages, diagnostics = compute_advantages(self.baseline, rollouts)
-        datums = make_datums(rollouts, advantages, recipe.loss, self._initial_logprobs(rollouts))
+        datums = make_datums(rollouts, advantages, recipe.loss, initial := self._initial_logprobs(rollouts))
+        diagnostics = {**diagnostics, **kl_metrics(rollouts, initial), **reported.means()}
 
         groups, optimizer = {rollout.group for rollout in rollouts}, recipe.optimizer
         costs = {

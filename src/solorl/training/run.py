@@ -11,7 +11,6 @@ from typing import Any
 
 from solorl import durable, plugins, progress
 from solorl.errors import Diverged, InputError, Stopped
-from solorl.models import checksums
 from solorl.store import folder as folders
 from solorl.store import layout
 from solorl.store.layout import evaluation_path, sampled_path
@@ -28,6 +27,7 @@ from solorl.training.session import RunSession, closing
 from solorl.training.setup import Setup
 from solorl.training.state import RunState
 from solorl.training.stopping import Stop
+from solorl.training.weights import fill, keep_best
 
 logger = logging.getLogger(__name__)
 
@@ -72,6 +72,7 @@ class Run:
         self.session = RunSession(
             self.recipe.backend, self.setup.blueprint, context.stop, self.journal, start, self._restored
         )
+        self.session.checkpoints.kept = self.recipe.keep_checkpoints
         self.conditions = Conditions.of(self.setup)
         self._nonfinite_steps = 0
 
@@ -140,13 +141,30 @@ class Run:
             raise
 
     def _keep_up(self) -> None:
-        """Checkpoint and evaluate the current weights, where that is due and not yet done."""
+        """Validate, checkpoint and evaluate the current weights, where that is due and not yet done."""
+        self._validate()
         step, spent = self.journal.committed, self.state.spent()
         if (step % self.recipe.checkpoint_every == 0 or spent) and (step or not self.recipe.backend.seeded):
             self.session.checkpoint()
         # Once the next step is under way, this one's evaluation is over.
         if self.state.on_curve(step) and not spent and not self.journal.begun(step + 1):
             self._evaluate()
+
+    def _validate(self) -> None:
+        step, validation, spent = self.journal.committed, self.state.validation, self.state.spent()
+        if not validation:
+            return
+        if step not in validation.scores and (spent or step % validation.every == 0):
+            with progress.phase("validating"):
+                rows = validation.run(self.session, step, self.state.checkpoint_id(), self._evaluating)
+            self._tell_score("validated", rows, best_step=validation.best)
+        if validation.best_is_due(verify=spent):
+            keep_best(self.session, validation.best, self.recipe.loss.type, self.setup.task.chat.tokenizer)
+
+    def _tell_score(self, kind: str, rows: Rows, **data: Any) -> None:
+        counts = {"items": len(rows), "ungraded": len(rows) - len(graded(rows))}
+        name = measure(rows, self.setup.task.rewards.judged)
+        self._tell(kind, step=self.journal.committed, accuracy=mean_value(rows), measure=name, **counts, **data)
 
     def _evaluate(self) -> Rows:
         step, key = self.journal.committed, (self.evaluator.id, self.state.checkpoint_id())
@@ -157,9 +175,10 @@ class Run:
             rows = self.evaluator.run(self.session, path, key[1], self._evaluating)
             if step == 0:
                 self.context.untrained[key] = rows
-        counts = {"items": len(rows), "ungraded": len(rows) - len(graded(rows))}
-        name = measure(rows, self.setup.task.rewards.judged)
-        self._tell("evaluated", step=step, accuracy=mean_value(rows), measure=name, **counts)
+        self._tell_score("evaluated", rows)
+        with progress.phase("evaluating"):
+            for name, others in self.state.sets.run(self.session, step, key[1], self._evaluating).items():
+                self._tell_score("evaluated_set", others, name=name)
         self._warn(judge_evaluation(rows, self.conditions), shared_by="/".join(key))
         return rows
 
@@ -171,9 +190,7 @@ class Run:
             with progress.phase("sampling for pass@k"):
                 sampled = self.evaluator.run_sampled(self.session, path, self.state.checkpoint_id(), evaluating)
         with progress.phase("saving the weights"), durable.write_folder(self.folder / layout.FINAL) as final:
-            self.session.call(lambda learner: learner.export(final))
-            self.setup.task.chat.tokenizer.save_pretrained(final)
-            checksums.write(final, filter(Path.is_file, final.rglob("*")))
+            fill(final, self.session, self.setup.task.chat.tokenizer)
         durable.write_if_changed(self.folder / layout.EVALUATION, durable.encode_rows(rows))
         before = durable.read_rows(evaluation_path(self.folder, 0))
         summary = {
@@ -181,6 +198,7 @@ class Run:
             **self.state.totals.to_json(),
             "accuracy_before": mean_value(before) if graded(before) else None,
             **self.evaluator.summarize(evaluation_path(self.folder, step), rows, sampled),
+            **self.state.side_summary(),
             "skipped_rows": self.setup.task.skipped,
             "path": self.manifest.data["backend"].get("path"),
         }

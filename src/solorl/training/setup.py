@@ -17,6 +17,7 @@ from solorl.records import fingerprint
 from solorl.store.manifest import Definition
 from solorl.tasks.prepared import PreparedTask, Prompt
 from solorl.training.episodes import Episode, Limits
+from solorl.training.lengths import in_steps
 from solorl.training.origin import resolved
 
 logger = logging.getLogger(__name__)
@@ -24,6 +25,7 @@ logger = logging.getLogger(__name__)
 
 def prepare_task(recipe: Recipe, needs_validation: bool = False) -> PreparedTask:
     columns = [*recipe.evaluation.by, *filter(None, [getattr(recipe.curriculum, "column", None)])]
+    needs_validation |= recipe.evaluation.validates
     return PreparedTask(recipe.task, resolved(recipe).model, recipe.sampling.max_tokens, columns, needs_validation)
 
 
@@ -38,8 +40,11 @@ class Setup:
     def __init__(
         self, recipe: Recipe, task: PreparedTask | None = None, weights: str | None = None, trains: bool = True
     ) -> None:
-        self.recipe = recipe = resolved(recipe)
+        if trains and not recipe.task.can_train:
+            raise InputError("The recipe has only task.eval, which is enough for `solorl eval`. Set task.train too.")
+        recipe = resolved(recipe)
         self.task = task or prepare_task(recipe)
+        self.recipe = recipe = in_steps(recipe, len(self.task.train))
         longest = self.task.longest_prompt + recipe.sampling.max_tokens
         self.blueprint = Blueprint(recipe.model, recipe.optimizer, recipe.seed, weights, longest, trains)
         baseline = self.new_baseline()
@@ -90,12 +95,13 @@ class Setup:
 
     def _identity(self) -> dict[str, Any]:
         """All that changes a run's results, by recipe key. How long it runs, where, and who watches are left out."""
-        recipe = self.recipe
+        recipe, validates = self.recipe, self.recipe.evaluation.validates
         return recipe_identity(recipe) | {
             **self.task.identity(),
-            "model.name": pretrained.weights_digest(recipe.model.name),
+            "model.name": pretrained.weights_digest(recipe.model.name, recipe.model.revision),
             **({"model.adapter": pretrained.weights_digest(recipe.model.adapter)} if recipe.model.adapter else {}),
             "optimizer.decay_steps": None if recipe.optimizer.decay == "none" else self.decay_steps,
             "evaluation.samples": recipe.evaluation.samples,
+            **({"task.validation": self.task.validation.digest} if validates and self.task.validation else {}),
             "backend.type": recipe.backend.checkpoints,
         }

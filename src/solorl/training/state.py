@@ -18,6 +18,8 @@ from solorl.training.evaluation import Evaluator, Rows
 from solorl.training.metrics import Totals
 from solorl.training.regrading import refuse_other_answers
 from solorl.training.setup import Setup
+from solorl.training.side_evaluations import NamedSets
+from solorl.training.validation import Validation
 
 logger = logging.getLogger(__name__)
 
@@ -33,6 +35,8 @@ class RunState:
         self.journal, self.manifest = Journal(folder, setup.recipe.loss.type), Manifest(folder, stored or {})
         self.journal.verify(reached)
         self.allowed_changes = self._allowed_changes(reward_failed) if stored else {}
+        self.sets = NamedSets(setup, folder)
+        self.validation = Validation(setup, folder) if setup.recipe.evaluation.validates else None
         self.totals, self.metrics = Totals(), bytearray()
         for step in range(1, self.journal.committed + 1):
             if self.spent(step - 1):
@@ -63,6 +67,8 @@ class RunState:
     def spent(self, steps: int | None = None) -> bool:
         """Whether training is over, by default at the last commit."""
         recipe = self.setup.recipe
+        if steps is None and self.validation and self.validation.out_of_patience(self.journal.committed):
+            return True
         if recipe.budget.amount is not None:
             return getattr(self.totals, recipe.budget.unit) >= recipe.budget.amount
         return (self.journal.committed if steps is None else steps) >= recipe.steps
@@ -91,6 +97,8 @@ class RunState:
         complete = (
             len(rows) == len(self.evaluator.problems)
             and set(summary.get("accuracy_by", ())) == set(self.setup.recipe.evaluation.by)
+            and all(summary.get(key) == value for key, value in self.side_summary().items())
+            and not (self.validation and self.validation.best_is_due(verify=True))
             and any((folder / layout.FINAL).glob("*"))
             and durable.holds(folder / layout.EVALUATION, durable.encode_rows(rows))
             and durable.holds(folder / layout.METRICS, self.metrics)
@@ -99,6 +107,11 @@ class RunState:
             logger.warning("%s is damaged, so %s/ is written again from the checkpoint.", damaged, layout.FINAL)
             return None
         return summary if complete else None
+
+    def side_summary(self) -> dict[str, Any]:
+        """What the named sets and the validations add to the summary."""
+        step = self.journal.committed
+        return self.sets.summary(step) | (self.validation.summary(step) if self.validation else {})
 
     def check_curve(self) -> None:
         """Name a damaged evaluation of weights that are gone, now and not when the training is done."""

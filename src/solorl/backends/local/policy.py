@@ -78,7 +78,9 @@ def load_policy(blueprint: Blueprint, device: torch.device, packed: bool = False
     if settings.adapter:
         adapted = _load_adapter(model, settings.adapter, settings.name)
         return adapted if settings.lora_rank else adapted.merge_and_unload().requires_grad_()
-    return add_lora(model, settings.lora_rank, settings.lora_alpha, blueprint.seed) if settings.lora_rank else model
+    if not settings.lora_rank:
+        return model
+    return add_lora(model, settings.lora_rank, settings.lora_alpha, blueprint.seed, settings.lora_targets)
 
 
 def _load_adapter(model: Any, folder: str, base: str) -> Any:
@@ -93,11 +95,18 @@ def _load_adapter(model: Any, folder: str, base: str) -> Any:
         raise InputError(f"{folder} is not an adapter for {base} ({reason}) Check model.name.") from error
 
 
-def add_lora(model: Any, rank: int, alpha: float, seed: int) -> Any:
-    """Adapt every linear layer but the head. The seed alone decides the starting values, on any device."""
+def add_lora(model: Any, rank: int, alpha: float, seed: int, chosen: list[str] | None = None) -> Any:
+    """Adapt the `chosen` linear layers, or all but the head. On any device, the seed alone decides their start."""
     head = model.get_output_embeddings()
     linear = {name: m for name, m in model.named_modules() if isinstance(m, torch.nn.Linear | Conv1D) and m is not head}
     targets = {name.rpartition(".")[2] for name in linear} - {_UNADAPTABLE.get(model.config.model_type)}
+    for target in chosen or ():
+        if target.rpartition(".")[2] not in targets or not any(f".{name}".endswith(f".{target}") for name in linear):
+            raise InputError(
+                f"model.lora_targets: the model has no layer {target!r:.100} that can be adapted. "
+                f"Choose from: {', '.join(sorted(targets))}."
+            )
+    targets = set(chosen or targets)
     transposed = any(isinstance(module, Conv1D) for module in linear.values())
     config = peft.LoraConfig(
         r=rank, lora_alpha=alpha, target_modules=sorted(targets), fan_in_fan_out=transposed, task_type="CAUSAL_LM"
