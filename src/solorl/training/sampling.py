@@ -4,9 +4,7 @@ import logging
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
-from solorl.backends.protocol import Learner
 from solorl.errors import BackendBusy, RunError
 from solorl.records import Decoding, Features, Request, Sample, fingerprint
 from solorl.store.journal import Journal
@@ -23,7 +21,9 @@ class JournalledSampler:
         self.record = journal.sampling(step)
         self.waited_seconds = 0.0
         """In this attempt: for the sampler, and for a backend that was busy or lost."""
-        self._calls = 0
+        self.policy_step = max(0, step - 1 - session.lag)
+        """The steps that the weights which sample have been trained for. Timing never decides it."""
+        self._calls, self._last_try_seconds = 0, 0.0
 
     @property
     def seconds(self) -> float:
@@ -47,10 +47,16 @@ class JournalledSampler:
             if number:
                 self.session.stop.check()
             started = time.monotonic()
-            call = self.session.call(
-                lambda learner: self._sample(learner, requests), lambda: self._in_flight(len(requests))
+            samples = self.session.sample(
+                requests, self.decoding, self.policy_step, lambda: self._in_flight(len(requests))
             )
-            record.calls.append(call | {"requests": asked, "policy_step": self.step - 1})
+            rows = [
+                {"sampled_ids": s.sampled_ids, "logprobs": s.logprobs, "stop_reason": s.stop_reason}
+                | {"features": s.features.to_json()}
+                for s in samples
+            ]
+            call = {"samples": rows, "seconds": self._last_try_seconds}
+            record.calls.append(call | {"requests": asked, "policy_step": self.policy_step})
             self.waited_seconds += time.monotonic() - started
             record.in_flight = 0
             self.journal.keep(record)
@@ -71,19 +77,11 @@ class JournalledSampler:
             logger.warning("%s. Sampling them again, from the same seeds.", lost)
         record.lost_rollouts, record.in_flight = record.lost_rollouts + record.in_flight, rollouts
         self.journal.keep(record)
+        started = time.monotonic()
         try:
             yield
         except BackendBusy:
             record.in_flight = 0
             self.journal.keep(record)
             raise
-
-    def _sample(self, learner: Learner, requests: list[Request]) -> dict[str, Any]:
-        started = time.monotonic()
-        samples = learner.sample(requests, self.decoding)
-        rows = [
-            {"sampled_ids": s.sampled_ids, "logprobs": s.logprobs, "stop_reason": s.stop_reason}
-            | {"features": s.features.to_json()}
-            for s in samples
-        ]
-        return {"samples": rows, "seconds": time.monotonic() - started}
+        self._last_try_seconds = time.monotonic() - started
