@@ -4,11 +4,15 @@ import logging
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
+from statistics import fmean
 
+from solorl import progress
 from solorl.errors import BackendBusy, RunError
-from solorl.records import Decoding, Features, Request, Sample, fingerprint
+from solorl.records import Datum, Decoding, Features, Request, Rollout, Sample, fingerprint
 from solorl.store.journal import Journal
 from solorl.training.session import Session
+from solorl.training.setup import Setup
 
 logger = logging.getLogger(__name__)
 
@@ -85,3 +89,15 @@ class JournalledSampler:
             self.journal.keep(record)
             raise
         self._last_try_seconds = time.monotonic() - started
+
+
+def with_prompt_logprobs(setup: Setup, session: Session, rollouts: list[Rollout]) -> list[Rollout]:
+    """The learner scores the prompts that a server sampled from: on a CPU, vLLM exits if it is asked to."""
+    if setup.recipe.sampler.type == "learner" or not setup.decoding.prompt_logprob:
+        return rollouts
+    prompts = list(dict.fromkeys(rollout.prompt_ids for rollout in rollouts if rollout.prompt_ids[1:]))
+    bare = [Datum(ids[:1], ids[1:], (1,) * len(ids[1:]), (0.0,) * len(ids[1:]), ()) for ids in prompts]
+    with progress.phase("scoring the prompts"):
+        rows = session.call(lambda learner: learner.logprobs(bare, 1.0)) if bare else []
+    means = dict(zip(prompts, map(fmean, rows), strict=True))
+    return [replace(rollout, features=Features(means.get(rollout.prompt_ids, 0.0))) for rollout in rollouts]

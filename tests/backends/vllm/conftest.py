@@ -25,7 +25,7 @@ def model(tmp_path_factory):
 @pytest.fixture(scope="session")
 def recipe(model):
     def make(server, **overrides):
-        sampler = {"sampler__type": "vllm", "sampler__base_url": server.url, "backend__busy_waits": [600]}
+        sampler = {"sampler__type": "vllm", "sampler__base_url": server.url, "backend__busy_waits": [400]}
         return runs.recipe(overrides.pop("model", model), **sampler | overrides)
 
     return make

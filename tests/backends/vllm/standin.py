@@ -76,14 +76,15 @@ class Engine:
             raise Refused(400, f"Token id {max(prompt)} is out of vocabulary")
         if len(stop) > 4 or len(prompt) >= self.flags.max_model_len:
             raise Refused(400, "Too long")
+        if "prompt_logprobs" in asked:
+            raise Refused(500, "EngineCore encountered an issue.")
         policy = self.cache[model, self.adapters[model]] if model in self.adapters else self.model
         defaults, random = self.model.generation_config, torch.Generator().manual_seed(seed)
         temperature, top_k = asked.get("temperature", defaults.temperature), asked.get("top_k", defaults.top_k)
         stop_ids = [*stop_token_ids, *([] if asked.get("ignore_eos") else [defaults.eos_token_id])]
-        logits, ids, logprobs, reason = policy(torch.tensor([prompt])).logits, [], [], "length"
-        scores = logits[0, :-1].log_softmax(-1)[range(len(prompt) - 1), prompt[1:]].tolist()
+        ids, logprobs, reason = [], [], "length"
         for _ in range(min(max_tokens, self.flags.max_model_len - len(prompt))):
-            raw = (policy(torch.tensor([prompt + ids]), use_cache=False).logits if ids else logits)[0, -1]
+            raw = policy(torch.tensor([prompt + ids]), use_cache=False).logits[0, -1]
             processed = raw / (temperature or 1)
             if top_k:
                 processed = processed.masked_fill(processed < processed.topk(top_k).values[-1], -torch.inf)
@@ -97,9 +98,6 @@ class Engine:
                 break
         choice = {"finish_reason": reason, "logprobs": {"token_logprobs": logprobs} if "logprobs" in asked else None}
         choice["token_ids"] = ids if asked.get("return_token_ids") else None
-        if "prompt_logprobs" in asked:
-            pairs = zip(prompt[1:], scores, strict=True)
-            choice["prompt_logprobs"] = [None, *({str(token): {"logprob": score}} for token, score in pairs)]
         return {"choices": [choice]}
 
 

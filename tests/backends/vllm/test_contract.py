@@ -56,13 +56,11 @@ def test_samples_have_the_full_softmax_of_the_adapter_also_under_an_old_version_
     for seed in (1, 2):
         policy = adapted(model, seed)
         with opened(server, model, tmp_path, policy) as sampler:
-            samples = sampler.sample(REQUESTS, Decoding(6, temperature, (), prompt_logprob=True))
+            samples = sampler.sample(REQUESTS, Decoding(6, temperature, ()))
         assert (samples[0].sampled_ids == samples[1].sampled_ids) == (temperature == 0)
         for prompt, sample in zip(PROMPTS, samples, strict=True):
             plain = tiny.plain_logprobs(policy, prompt, sample.sampled_ids, temperature or 1)
             np.testing.assert_allclose(sample.logprobs, plain, atol=1e-3)
-            scored = tiny.plain_logprobs(policy, prompt[:1], prompt[1:]).mean() if prompt[1:] else 0
-            assert sample.features.prompt_logprob == pytest.approx(float(scored), abs=1e-3)
             assert (len(sample.sampled_ids), sample.stop_reason) == (6, "length")
     assert not adapters_of(server)
     assert not any(tmp_path.iterdir())

@@ -1,7 +1,6 @@
 """A rollout as vLLM's completion request, and its answer as a sample."""
 
 import math
-import statistics
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -22,7 +21,7 @@ _MOST_STOP_TEXTS = 4
 """vLLM refuses more. A reply that runs past one of the others is cut here."""
 
 
-def body_of(adapter: str, request: Request, decoding: Decoding, scores_prompt: bool) -> dict[str, Any]:
+def body_of(adapter: str, request: Request, decoding: Decoding) -> dict[str, Any]:
     """One rollout a request, since `n` and lists of prompts share or shift seeds."""
     body = _FULL_SOFTMAX | {
         "model": adapter,
@@ -37,7 +36,7 @@ def body_of(adapter: str, request: Request, decoding: Decoding, scores_prompt: b
     if decoding.stop_texts:
         body |= {"stop": decoding.stop_texts[:_MOST_STOP_TEXTS], "skip_special_tokens": False}
         body |= {"spaces_between_special_tokens": False}
-    return body | {"prompt_logprobs": 0} if scores_prompt else body
+    return body
 
 
 def sample_of(choice: dict[str, Any], stop_ids: Tokens, should_stop: Callable[[Sequence[int]], bool] | None) -> Sample:
@@ -49,8 +48,3 @@ def sample_of(choice: dict[str, Any], stop_ids: Tokens, should_stop: Callable[[S
         if token in stop_ids or (should_stop and should_stop(ids[:end])):
             return Sample(ids[:end], logprobs[:end], "stop")
     return Sample(ids, logprobs, "stop" if choice["finish_reason"] == "stop" else "length")
-
-
-def prompt_logprob(choice: dict[str, Any], prompt_ids: Tokens) -> float:
-    pairs = list(zip(choice["prompt_logprobs"], prompt_ids, strict=True))[1:]
-    return statistics.fmean([scores[str(token)]["logprob"] for scores, token in pairs] or [0.0])

@@ -6,7 +6,6 @@ import shutil
 import socket
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +14,7 @@ from solorl.backends.stop_strings import StopStrings
 from solorl.backends.vllm import completions
 from solorl.backends.vllm.connection import Call, Connection, ServerLost
 from solorl.errors import InputError
-from solorl.records import Decoding, Features, Request, Sample, fingerprint
+from solorl.records import Decoding, Request, Sample, fingerprint
 
 _RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
 """What `--max-lora-rank` may be."""
@@ -113,12 +112,7 @@ class VllmSampler:
 
     def sample(self, requests: Sequence[Request], decoding: Decoding) -> list[Sample]:
         assert self._adapter
-        # Scoring a prompt goes past the server's prefix cache, so a group does it once.
-        scoring = {request.prompt_ids: n for n, request in enumerate(requests) if decoding.prompt_logprob}
-        bodies = [
-            completions.body_of(self._adapter, request, decoding, scoring.get(request.prompt_ids) == n)
-            for n, request in enumerate(requests)
-        ]
+        bodies = [completions.body_of(self._adapter, request, decoding) for request in requests]
         self._require_context(max((len(body["prompt"]) + body["max_tokens"] for body in bodies), default=0))
         calls = [Call("/v1/completions", body) for body in bodies]
         progress.follow(calls, "rollouts", lambda call: call.answer)
@@ -128,7 +122,6 @@ class VllmSampler:
         should_stop = StopStrings(self.tokenizer, decoding.stop_texts) if decoding.stop_texts else None
         try:
             choices = [call.answer.json()["choices"][0] for call in calls if call.answer is not None]
-            scores = {ids: completions.prompt_logprob(choices[n], ids) for ids, n in scoring.items()}
             samples = [completions.sample_of(choice, decoding.stop_ids, should_stop) for choice in choices]
         except (LookupError, TypeError, ValueError):
             raise InputError(
@@ -139,8 +132,7 @@ class VllmSampler:
             if sample.stop_reason == "length" and len(sample.sampled_ids) != body["max_tokens"]:
                 fault = f"ended a reply after {len(sample.sampled_ids)} of {body['max_tokens']} tokens"
                 raise self.refusal(fault, "--generation-config vllm, and no max_new_tokens of its own")
-        pairs = zip(requests, samples, strict=True)
-        return [replace(sample, features=Features(scores.get(request.prompt_ids))) for request, sample in pairs]
+        return samples
 
     def _not_sampled(self, call: Call) -> Exception:
         assert call.answer is not None
