@@ -79,6 +79,7 @@ KEYS = {
         "gradient_checkpointing offload_optimizer workers cpus_per_worker gpus_per_worker address base_url "
         "api_key_env headers_env concurrent_runs"
     ),
+    "sampler": "type base_url lag folder concurrency tolerance",
     "evaluation": "every samples by keep_best patience",
     "budget": "unit amount",
     "experiment": "seeds max_seeds control margin alpha metric method bounds contrasts preflight",

@@ -18,7 +18,8 @@ from solorl.records import Datum
 from solorl.store.journal import Journal
 from solorl.training.loop import Loop
 from solorl.training.rollout_source import RolloutSource
-from solorl.training.session import RunSession, closing
+from solorl.training.served import run_session
+from solorl.training.session import closing
 from solorl.training.setup import Setup
 from solorl.training.starts import Starts, start_name
 from solorl.training.stopping import Stop
@@ -50,7 +51,7 @@ def preflight(setups: Mapping[str, Sequence[Setup]], starts: Starts, stop: Stop,
             tempfile.TemporaryDirectory(prefix="solorl-preflight-") as scratch,
         ):
             journal = Journal(Path(scratch))
-            session = RunSession(recipe.backend, setup.blueprint, stop, journal, start, lambda restore: None)
+            session = run_session(setup, stop, journal, start, lambda restore: None)
             with closing(session):
                 found = list(pilot.check_grader(setup))
                 numerics = Numerics(setup, session, firsts.get(setup.start_id, (None,))[0])

@@ -16,6 +16,8 @@ LATER_KEYS: dict[str, Any] = {
     "baseline.mean_scaling": False,
     "model.adapter": None,
     "model.lora_targets": None,
+    "sampler.lag": 0,
+    "sampler.type": "learner",
     "sampling.stop": [],
 }
 """The keys since 0.1.0 that change results, each with the JSON value that means the behaviour from before it.
@@ -36,6 +38,10 @@ UNHASHED_KEYS: frozenset[str] = frozenset(
         "model.revision",
         "model.trust_remote_code",
         "optimizer.warmup_ratio",
+        "sampler.base_url",
+        "sampler.concurrency",
+        "sampler.folder",
+        "sampler.tolerance",
         "sweep",
         "task.adapt_prompts",
         "task.code_memory_gb",

@@ -22,6 +22,8 @@ HIGHEST = {
     "curriculum.pool": 2**20,
     "curriculum.samples": 2**16,
     "curriculum.max_refills": 10**6,
+    "sampler.lag": 64,
+    "sampler.concurrency": 4096,
     "backend.workers": 4096,
     "backend.deadline_seconds": 10**9,
 }

@@ -213,6 +213,8 @@ def _anchored(value: Any, folder: Path, keys: tuple[str, ...] = ()) -> Any:
         return plugins.anchor(text, folder)
     if keys[-2:] == ("model", "chat_template") and "{%" not in text and "{{" not in text:
         return os.path.normpath(folder / os.path.expanduser(text))  # noqa: PTH111
+    if text and keys[-2:] == ("sampler", "folder"):
+        return os.path.normpath(folder / os.path.expanduser(text))  # noqa: PTH111
     if not text or not (is_data or keys[-2:] in (("model", "name"), ("model", "adapter"), ("model", "tokenizer"))):
         return value
     path = folder / os.path.expanduser(text)  # noqa: PTH111
@@ -253,7 +255,9 @@ def _explain(detail: Any) -> str:
     if detail["type"] == "value_error":
         return f"{key + ': ' if key else ''}{str(detail['ctx']['error']).rstrip('.')}."
     if detail["type"] == "model_type":
-        inner = "name" if key in ("model", "task") else "type" if key in (*TYPED, "loss", "optimizer") else "KEY"
+        inner = (
+            "name" if key in ("model", "task") else "type" if key in (*TYPED, "loss", "optimizer", "sampler") else "KEY"
+        )
         return f"{key} is a table, not {detail['input']!r:.60}. Set {key}.{inner}."
     return f"{key} is {detail['input']!r:.60}. {detail['msg']}."
 

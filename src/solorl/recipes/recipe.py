@@ -14,6 +14,7 @@ from solorl.algorithms.curricula import CURRICULA, CurriculumSettings, OwnCurric
 from solorl.algorithms.losses import LossSettings
 from solorl.backends.registry import BACKENDS
 from solorl.backends.settings import BackendSettings, OptimizerSettings
+from solorl.backends.vllm.settings import SamplerSettings
 from solorl.models.settings import ModelSettings
 from solorl.recipes import limits
 from solorl.settings import UNREAD_LINE_BREAK, Settings, intact_text
@@ -166,6 +167,7 @@ class Recipe(Settings):
     loss: LossSettings = Field(default_factory=LossSettings)
     optimizer: OptimizerSettings = Field(default_factory=OptimizerSettings)
     backend: BackendSettings = Field(default={}, validate_default=True)
+    sampler: SamplerSettings = Field(default_factory=SamplerSettings)
     evaluation: EvaluationSettings = Field(default_factory=EvaluationSettings)
     budget: BudgetSettings = Field(default_factory=BudgetSettings)
     experiment: ExperimentSettings = Field(default_factory=ExperimentSettings)

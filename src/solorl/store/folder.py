@@ -22,7 +22,9 @@ from solorl.store.formats import FORMATS
 MANIFESTS = {"run": layout.MANIFEST, "evaluation": layout.MANIFEST, "experiment": layout.PLAN, "sweep": layout.PLAN}
 _COMMANDS = {"run": "train", "evaluation": "eval", "experiment": "compare"}
 _LOCK, _HOLDER = ".lock", ".holder"
-_NOBODYS = {_LOCK, _HOLDER, ".DS_Store", "lost+found", *(name + durable.PARTIAL for name in MANIFESTS.values())}
+ADAPTERS = ".adapters"
+"""What a vLLM server reads. It is checked before there is a manifest."""
+_NOBODYS = {_LOCK, _HOLDER, ADAPTERS, ".DS_Store", "lost+found"} | {n + durable.PARTIAL for n in MANIFESTS.values()}
 _DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _SECRET_NAME = re.compile("KEY|TOKEN|SECRET|PASSWORD|CREDENTIAL", re.IGNORECASE)
 

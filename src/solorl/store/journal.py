@@ -83,8 +83,12 @@ class Sampling:
 class Journal:
     """Reading one changes nothing, and is safe while a run writes it."""
 
-    def __init__(self, run: Path, loss_type: str | None = None) -> None:
-        """`loss_type` says where a user's own loss lies now. It takes the place of the path in the records."""
+    def __init__(self, run: Path, loss_type: str | None = None, overlapped: bool = False) -> None:
+        """`loss_type` says where a user's own loss lies now. It takes the place of the path in the records.
+
+        In an `overlapped` run, a step may be sampled before the one before it is prepared.
+        """
+        self._overlapped = overlapped
         self.run, self.folder, self._loss_type = run, run / layout.JOURNAL, loss_type
         self._steps: dict[str, int] = {"sampling": 0, "prepare": 0, "commit": 0}
         for path in self.folder.iterdir() if self.folder.is_dir() else ():
@@ -98,10 +102,14 @@ class Journal:
 
     @property
     def empty(self) -> bool:
-        return not self.begun(1)
+        return not any(self._steps.values())
+
+    @property
+    def _latest(self) -> int:
+        return max(self.committed, self._steps["prepare"], self._steps["sampling"] - self._overlapped)
 
     def begun(self, step: int) -> bool:
-        return max(self._steps.values()) >= step
+        return self._latest >= step
 
     def _path(self, step: int, kind: str) -> Path:
         return layout.record_path(self.run, step, kind)
@@ -111,7 +119,7 @@ class Journal:
 
         `reached` is a step that other files show to have been trained.
         """
-        done = max(self.committed, self._steps["prepare"] - 1, self._steps["sampling"] - 1, reached)
+        done = max(self.committed, self._latest - 1, reached)
         for kind, last in (("prepare", max(done, self._steps["prepare"])), ("commit", done)):
             for step in range(1, last + 1):
                 try:

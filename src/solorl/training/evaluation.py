@@ -133,7 +133,7 @@ class Evaluator:
 
     def _answer(self, session: Session, prompts: list[Prompt], decoding: Decoding, samples: int) -> list[Rollout]:
         def sample(requests: list[Request]) -> list[Sample]:
-            return session.call(lambda learner: learner.sample(requests, decoding))
+            return session.sample(requests, decoding)
 
         seeds = [(p, derive_seed(self.recipe.seed, "eval", p.problem.id, n)) for p in prompts for n in range(samples)]
         episodes = [self.setup.new_episode(*pair) for pair in seeds]

@@ -68,6 +68,18 @@ def kl_metrics(rollouts: Sequence[Rollout], initial: Sequence[Sequence[float]] |
     return {"kl": _finite(_mean(math.expm1(gap) - gap for gap in gaps))}
 
 
+def _log_ratios(batch: Batch, results: Sequence[UpdateResult]) -> np.ndarray:
+    """Of the learner's probability over the sampler's, for each chosen token, before the first update."""
+    first = next((result.logprobs for result in results if result.finite and batch.rollouts), ())
+    pairs = [(datum, values) for datum, values in zip(batch.datums, first, strict=False) if values is not None]
+    return np.concatenate([[], *(np.subtract(values, d.sampler_logprobs)[_chosen(d)] for d, values in pairs)])
+
+
+def logprob_gap(batch: Batch, results: Sequence[UpdateResult]) -> float | None:
+    ratios = _log_ratios(batch, results)
+    return float(abs(ratios).mean()) if ratios.size else None
+
+
 def commit_record(batch: Batch, results: Sequence[UpdateResult], seconds: float) -> dict[str, Any]:
     datums, prepared = batch.datums, _UNSAMPLED | batch.metrics
     active = [datum for datum in datums if results and any(datum.advantages)]
@@ -76,8 +88,7 @@ def commit_record(batch: Batch, results: Sequence[UpdateResult], seconds: float)
         for result in results
         if result.finite
     ]
-    fresh = scored[0] if scored and batch.rollouts else []
-    gaps = [abs(values - datum.sampler_logprobs)[_chosen(datum)] for datum, values in fresh]
+    ratios = _log_ratios(batch, results)
     clips = [clipped(batch.loss, datum, values)[_chosen(datum)] for pairs in scored for datum, values in pairs]
     updated_tokens = count_nodes([datum.prompt_ids + datum.sampled_ids[:-1] for datum in active])
     updates = [
@@ -91,7 +102,8 @@ def commit_record(batch: Batch, results: Sequence[UpdateResult], seconds: float)
         **prepared,
         **{key: updates[0][key] if updates else 0.0 for key in ("loss", "gradient_norm")},
         "lr": batch.lr,
-        "logprob_gap": float(np.concatenate(gaps).mean()) if gaps else None,
+        "logprob_gap": logprob_gap(batch, results),
+        "sampler_kl": _finite(float((np.expm1(ratios) - ratios).mean())) if ratios.size else None,
         "clipped_share": float(np.concatenate(clips).mean()) if clips else 0.0,
         "updated_rollouts": len(active),
         "nonfinite_updates": sum(not result.finite for result in results),

@@ -4,8 +4,10 @@ import copy
 import math
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -18,7 +20,7 @@ from solorl.store.journal import Batch, Journal
 from solorl.tasks import logged
 from solorl.training.episodes import run_episodes
 from solorl.training.metrics import kl_metrics, rollout_metrics
-from solorl.training.sampling import JournalledSampler
+from solorl.training.sampling import JournalledSampler, with_prompt_logprobs
 from solorl.training.session import Session
 from solorl.training.setup import Setup
 
@@ -28,23 +30,25 @@ class RolloutSource:
         self.setup, self.journal, self.session = setup, journal, session
         self.baseline, self.curriculum = setup.new_baseline(), setup.new_curriculum()
         self.memory = self.baseline.memory
+        self._state = self.curriculum.state
+        self._ahead: Callable[[], _Draws | None] = lambda: None
 
     def prepare(self, step: int) -> Batch:
         recipe, started = self.setup.recipe, time.monotonic()
-        sampler = JournalledSampler(self.session, self.journal, step, self.setup.decoding, recipe.strict)
-        draws, prompts = _Draws(self.setup, sampler), recipe.rollouts // recipe.group_size
-        with progress.phase("sampling and grading"), logged.collecting() as reported:
-            rollouts = recipe.curriculum.collect(self.curriculum, prompts, recipe.group_size, draws.roll)
+        early = self._ahead()
+        draws = early or self._draw(step, self._state)
+        self._ahead = self.session.ahead(partial(self._draw, step + 1, draws.state))
+        rollouts, sampler = with_prompt_logprobs(self.setup, self.session, draws.kept), draws.sampler
         advantages, diagnostics = compute_advantages(self.baseline, rollouts)
         datums = make_datums(rollouts, advantages, recipe.loss, initial := self._initial_logprobs(rollouts))
-        diagnostics = {**diagnostics, **kl_metrics(rollouts, initial), **reported.means()}
+        diagnostics = {**diagnostics, **kl_metrics(rollouts, initial), **draws.reported.means()}
 
         groups, optimizer = {rollout.group for rollout in rollouts}, recipe.optimizer
         costs = {
             "computed_tokens": draws.computed_tokens,
             "sample_seconds": sampler.seconds,
             "grade_seconds": draws.grade_seconds,
-            "seconds": time.monotonic() - started - sampler.waited_seconds + sampler.seconds,
+            "seconds": time.monotonic() - started + (0 if early else sampler.seconds - sampler.waited_seconds),
         }
         return Batch(
             step=step,
@@ -55,13 +59,23 @@ class RolloutSource:
             updates=recipe.loss.updates_per_batch if any(any(datum.advantages) for datum in datums) else 0,
             rollouts=rollouts,
             discarded=[rollout for rollout in draws.spent if rollout.group not in groups],
-            source_state={"curriculum": copy.deepcopy(self.curriculum.state)},
+            source_state={"curriculum": draws.state},
             metrics=rollout_metrics(rollouts, draws.spent) | _finite(diagnostics) | costs,
             lost_rollouts=sampler.lost_rollouts,
         )
 
+    def _draw(self, step: int, state: dict[str, Any]) -> "_Draws":
+        """Sample and grade, from the curriculum's `state`. Under a lag, this overlaps the step before."""
+        recipe, self.curriculum.state = self.setup.recipe, copy.deepcopy(state)
+        sampler = JournalledSampler(self.session, self.journal, step, self.setup.decoding, recipe.strict)
+        draws, prompts = _Draws(self.setup, sampler), recipe.rollouts // recipe.group_size
+        with progress.phase("sampling and grading"), logged.collecting() as draws.reported:
+            draws.kept = recipe.curriculum.collect(self.curriculum, prompts, recipe.group_size, draws.roll)
+        draws.state = copy.deepcopy(self.curriculum.state)
+        return draws
+
     def observe(self, batch: Batch) -> None:
-        self.curriculum.state = copy.deepcopy(batch.source_state["curriculum"])
+        self._state = batch.source_state["curriculum"]
         if rollouts := graded(batch.rollouts):
             self.baseline.observe(rollouts)
 
@@ -79,6 +93,10 @@ class _Draws:
     def __init__(self, setup: Setup, sampler: JournalledSampler) -> None:
         self.setup, self.sampler, self.step = setup, sampler, sampler.step
         self.spent: list[Rollout] = []
+        self.kept: list[Rollout] = []
+        self.state: dict[str, Any] = {}
+        """The curriculum's, after the step."""
+        self.reported = logged.Logged()
         self.computed_tokens, self.grade_seconds = 0, 0.0
         self._samples_of, self._groups = Counter[str](), 0
 
@@ -92,7 +110,7 @@ class _Draws:
                 self._samples_of[prompt.problem.id] += 1
             self._groups += 1
         played = run_episodes(episodes, self.sampler, self._grade, setup.task, setup.limits, self.step)
-        rollouts = [replace(rollout, policy_step=self.step - 1) for rollout in played]
+        rollouts = [replace(rollout, policy_step=self.sampler.policy_step) for rollout in played]
         self.spent += rollouts
         self.computed_tokens += count_nodes([r.prompt_ids + r.sampled_ids[:-1] for r in rollouts])
         return [rollouts[start : start + samples] for start in range(0, len(rollouts), samples)]

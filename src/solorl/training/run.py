@@ -23,7 +23,8 @@ from solorl.training.loop import Loop
 from solorl.training.regrading import refuse_other_grades
 from solorl.training.resume import accept_mending, reopen
 from solorl.training.rollout_source import RolloutSource
-from solorl.training.session import RunSession, closing
+from solorl.training.served import run_session
+from solorl.training.session import closing
 from solorl.training.setup import Setup
 from solorl.training.state import RunState
 from solorl.training.stopping import Stop
@@ -69,9 +70,7 @@ class Run:
         self.state, self.context = state, context
         self.setup, self.recipe, self.folder = state.setup, state.setup.recipe, state.folder
         self.journal, self.manifest, self.evaluator = state.journal, state.manifest, state.evaluator
-        self.session = RunSession(
-            self.recipe.backend, self.setup.blueprint, context.stop, self.journal, start, self._restored
-        )
+        self.session = run_session(self.setup, context.stop, self.journal, start, self._restored, state.goes_on)
         self.session.checkpoints.kept = self.recipe.keep_checkpoints
         self.conditions = Conditions.of(self.setup)
         self._nonfinite_steps = 0
@@ -108,7 +107,7 @@ class Run:
     def _open_backend(self) -> dict[str, Any]:
         """Bad input leaves no folder behind. Any other failure gets a manifest for its record to stand beside."""
         try:
-            return self.session.call(lambda learner: learner.describe())
+            return self.session.describe()
         except Exception as error:
             if not self.manifest.data and not isinstance(error, InputError | Stopped):
                 self.manifest.data = new_manifest("run", self.setup.definition, {})

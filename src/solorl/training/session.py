@@ -3,7 +3,7 @@
 import logging
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, wait
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import copy_context
@@ -18,6 +18,7 @@ from solorl import durable, progress
 from solorl.backends.protocol import Learner, Status, UpdateResult
 from solorl.backends.settings import BackendSettings, Blueprint
 from solorl.errors import BackendBusy, BackendError, ModelLost, RunError, Stopped
+from solorl.records import Decoding, Request, Sample
 from solorl.store.checkpoints import Checkpoints, is_sound
 from solorl.store.journal import Batch, Journal
 from solorl.training.stopping import Stop
@@ -29,12 +30,29 @@ MOST_LOSSES_A_STEP = 3
 # Gaps between a replayed loss and its record, as a share of the batch's total advantage.
 _ROUNDING_GAP, _WRONG_WEIGHTS_GAP = 1e-4, 2e-2
 # A backend that has failed may well hang, and after a second Ctrl-C nobody wants to wait for it.
-_CLOSING_SECONDS, _HURRIED_SECONDS = 30.0, 2.0
+CLOSING_SECONDS, _HURRIED_SECONDS = 30.0, 2.0
 _WHEN_BUSY = "Run the same command again later, or lengthen backend.busy_waits."
+
+
+def in_background(call: Callable[[], T]) -> Future[T]:
+    future: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(call())
+        except BaseException as error:
+            future.set_exception(error)
+
+    # A daemon, unlike a pool's thread, does not keep the process alive behind a call that hangs.
+    threading.Thread(target=copy_context().run, args=(run,), daemon=True).start()
+    return future
 
 
 class Session:
     """Opens its learner on first use, waits out a busy backend, and opens another when the model is lost."""
+
+    lag = 0
+    """How many steps old the weights are that sample for training."""
 
     def __init__(self, backend: BackendSettings, blueprint: Blueprint, stop: Stop) -> None:
         self.backend, self.blueprint, self.stop = backend, blueprint, stop
@@ -51,6 +69,23 @@ class Session:
         """
         return self._recovering(lambda learner: self._retry_when_busy(lambda: work(learner), each_try))
 
+    def describe(self) -> dict[str, Any]:
+        return self.call(lambda learner: learner.describe())
+
+    def sample(
+        self,
+        requests: Sequence[Request],
+        decoding: Decoding,
+        version: int | None = None,
+        each_try: Callable[[], AbstractContextManager[Any]] = nullcontext,
+    ) -> list[Sample]:
+        """From the weights as they were after step `version`, by default from the latest. A learner has no others."""
+        return self.call(lambda learner: learner.sample(requests, decoding), each_try)
+
+    def ahead(self, work: Callable[[], T]) -> Callable[[], T | None]:
+        """Begin to draw the next step, if that can overlap an update. Returns what waits for it, or gives None."""
+        return lambda: None
+
     def advanced(self) -> None:
         """A step or a batch of an evaluation is done, so the count of lost models starts again."""
         self._losses = 0
@@ -65,7 +100,7 @@ class Session:
                 return work(self._learner)
             except ModelLost as error:
                 # An update may have been applied before the connection dropped, so a retry could apply it twice.
-                self.close("errored")
+                self._close_learner("errored")
                 self._losses, self._cause = self._losses + 1, f"model lost: {error}"
                 if self._losses > MOST_LOSSES_A_STEP:
                     raise BackendError(
@@ -106,20 +141,11 @@ class Session:
     def _in_time(self, call: Callable[[], T], seconds: float, patient: bool = False) -> T:
         if not self.backend.remote:
             return call()
-        future: Future[T] = Future()
-
-        def run() -> None:
-            try:
-                future.set_result(call())
-            except BaseException as error:
-                future.set_exception(error)
-
         # A client that sends refused calls again by itself can say so. Its silence is then no lost model.
         learner: Any = self._learner
         turned_away = learner.turned_away if patient and hasattr(type(learner), "turned_away") else lambda: None
         turned_away()
-        # A daemon, unlike a pool's thread, does not keep the process alive behind a call that hangs.
-        threading.Thread(target=copy_context().run, args=(run,), daemon=True).start()
+        future = in_background(call)
         pauses, pause = list(self.backend.busy_waits), 0.0
         while not wait([future], pause + seconds).done:
             if not (refusal := turned_away()):
@@ -131,7 +157,10 @@ class Session:
             logger.warning("The backend is busy (%s). Waiting %g s.", refusal, pause + seconds)
         return future.result()
 
-    def close(self, status: Status, seconds: float = _CLOSING_SECONDS) -> None:
+    def close(self, status: Status, seconds: float = CLOSING_SECONDS) -> None:
+        self._close_learner(status, seconds)
+
+    def _close_learner(self, status: Status, seconds: float = CLOSING_SECONDS) -> None:
         learner, self._learner = self._learner, None
         if learner is not None:
             try:

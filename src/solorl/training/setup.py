@@ -36,13 +36,20 @@ def introduce(tasks: Sequence[PreparedTask]) -> None:
         logger.warning(note)
 
 
+def _with_bounded_loss(recipe: Recipe) -> Recipe:
+    """Old weights make the ratio unbounded. `cispo` has the same gradient, with the ratio capped."""
+    if recipe.sampler.lag and recipe.loss.type == "importance_sampling":
+        return recipe.model_copy(update={"loss": recipe.loss.model_copy(update={"type": "cispo"})})
+    return recipe
+
+
 class Setup:
     def __init__(
         self, recipe: Recipe, task: PreparedTask | None = None, weights: str | None = None, trains: bool = True
     ) -> None:
         if trains and not recipe.task.can_train:
             raise InputError("The recipe has only task.eval, which is enough for `solorl eval`. Set task.train too.")
-        recipe = resolved(recipe)
+        recipe = _with_bounded_loss(resolved(recipe))
         self.task = task or prepare_task(recipe)
         self.recipe = recipe = in_steps(recipe, len(self.task.train))
         longest = self.task.longest_prompt + recipe.sampling.max_tokens
@@ -64,6 +71,7 @@ class Setup:
                 f"loss.type: {recipe.loss.type} is not a function. "
                 "Name one that takes logprobs, sampler_logprobs and advantages."
             )
+        recipe.sampler.check(recipe.backend, self.blueprint, self.decoding)
         recipe.backend.check(self.blueprint, self.decoding)
         self.code_hashes = codehash.version_in_use()
         self.identity: dict[str, Any] = as_json(self._identity())

@@ -32,7 +32,8 @@ class RunState:
         self.setup, self.folder, self.evaluator = setup, folder, Evaluator(setup)
         # Read before the journal, so that neither is ahead of it while another process trains here.
         reached = max([self._logged_steps(), *Checkpoints(folder).steps()])
-        self.journal, self.manifest = Journal(folder, setup.recipe.loss.type), Manifest(folder, stored or {})
+        self.journal = Journal(folder, setup.recipe.loss.type, overlapped=setup.recipe.sampler.lag > 0)
+        self.manifest = Manifest(folder, stored or {})
         self.journal.verify(reached)
         self.allowed_changes = self._allowed_changes(reward_failed) if stored else {}
         self.sets = NamedSets(setup, folder)
@@ -72,6 +73,13 @@ class RunState:
         if recipe.budget.amount is not None:
             return getattr(self.totals, recipe.budget.unit) >= recipe.budget.amount
         return (self.journal.committed if steps is None else steps) >= recipe.steps
+
+    def goes_on(self) -> bool:
+        """Whether a step will follow the one under way, if that costs what the others did."""
+        recipe, done = self.setup.recipe, self.journal.committed
+        if recipe.budget.amount is None:
+            return not self.spent(done + 1)
+        return done > 0 and getattr(self.totals, recipe.budget.unit) * (done + 1) < recipe.budget.amount * done
 
     def checkpoint_id(self) -> str:
         step = self.journal.committed
