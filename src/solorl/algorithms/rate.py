@@ -1,0 +1,57 @@
+"""`optimizer.lr = "auto"`: a rate that follows from how far the last measured update moved the policy."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import islice
+
+import numpy as np
+
+from solorl.records import Datum
+
+TARGET, _SHORT_REPLY = 0.05, 5
+"""The KL divergence that an update should cause for each token, in replies of up to so many tokens."""
+LOWEST, HIGHEST = 1e-8, 1e-2
+_MEASURED_ROLLOUTS = 16
+_LARGEST_LOG_RATIO = 2.0
+
+
+def first_rate(lora_rank: int, lora_alpha: float) -> float:
+    """Low enough that one update does no harm. An adapter's effect grows with its alpha, and hardly with its rank."""
+    return 3e-4 * min(1, 32 / lora_alpha) if lora_rank else 1e-5
+
+
+def policy_kl(datums: Sequence[Datum], before: Sequence[Sequence[float]], after: Sequence[Sequence[float]]) -> float:
+    """The mean of 2 (sqrt(p_after / p_before) - 1)^2 over the policy's own tokens.
+
+    For a small change this is the KL divergence. For a large one, no single token can dominate it.
+    """
+    chosen = np.concatenate([datum.action_mask for datum in datums]).astype(bool)
+    log_ratios = np.nan_to_num(np.concatenate(after) - np.concatenate(before), nan=-math.inf)[chosen]
+    return float(np.mean(2 * np.expm1(np.minimum(log_ratios, _LARGEST_LOG_RATIO) / 2) ** 2))
+
+
+@dataclass(frozen=True)
+class AutoRate:
+    """All the state there is. It is journalled with each step."""
+
+    lr: float
+    """Before the schedule."""
+    updates: int = 0
+    """Steps since the warm-up that had something to learn from, the current one included."""
+
+    def to_measure(self, datums: Sequence[Datum]) -> list[int]:
+        """The datums on which to measure this update. That costs a forward pass, so it is soon done rarely."""
+        due = self.updates in (1, 2, 3, 4, 6, 12) or (self.updates > 0 and self.updates % 8 == 0)
+        active = (index for index, datum in enumerate(datums) if any(datum.advantages))
+        return list(islice(active, _MEASURED_ROLLOUTS if due else 0))
+
+    def corrected(self, kl: float, used: float, datums: Sequence[Datum]) -> "AutoRate":
+        """After an update at the rate `used`, which caused the divergence `kl` on `datums`."""
+        length = sum(sum(datum.action_mask) for datum in datums) / len(datums)
+        target = TARGET * math.sqrt(_SHORT_REPLY / max(length, _SHORT_REPLY))
+        # The divergence grows with the square of the rate. One measurement is noisy, so later ones go half the way.
+        ideal = used * math.sqrt(target / max(kl, 1e-12))
+        share, most = (1.0, 4.0) if self.updates == 1 else (0.5, 2.0)
+        change = min(max((ideal / self.lr) ** share, 1 / most), most)
+        return AutoRate(min(max(self.lr * change, LOWEST), HIGHEST), self.updates)

@@ -1,0 +1,61 @@
+import numpy as np
+import pytest
+
+from solorl.algorithms.rate import HIGHEST, LOWEST, TARGET, AutoRate, first_rate, policy_kl
+from solorl.errors import InputError
+from solorl.recipes.loading import load_recipe
+from solorl.records import Datum
+
+
+def datum(length=1, advantage=1.0, mask=None):
+    return Datum((1,), (2,) * length, mask or (1,) * length, (0.0,) * length, (advantage,) * length)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_small_move_is_measured_as_its_kl_divergence(seed):
+    random = np.random.default_rng(seed)
+    counts = random.integers(1, 30, 12)
+    before = np.log(counts / counts.sum())
+    after = before + 0.02 * random.standard_normal(12)
+    after -= np.log(np.exp(after).sum())
+    tokens = np.repeat(np.arange(12), counts)
+    found = policy_kl([datum(len(tokens))], [before[tokens]], [after[tokens]])
+    assert found == pytest.approx(np.exp(before) @ (before - after), rel=0.02)
+
+
+def test_an_environments_tokens_do_not_count_and_no_token_counts_without_bound():
+    assert policy_kl([datum(2, mask=(1, 0))], [[-1.0, -9.0]], [[-1.0, -0.1]]) == 0
+    assert 0 < policy_kl([datum(3)], [[-900.0, -1.0, -1.0]], [[-0.1, -np.inf, np.nan]]) < 6
+
+
+@pytest.mark.parametrize("ideal", [3e-6, 1e-4, 5e-3])
+def test_the_rate_finds_the_one_that_gives_the_target(ideal):
+    lr = first_rate(32, 32)
+    for updates in range(1, 41):
+        if (rate := AutoRate(lr, updates)).to_measure([datum()]):
+            lr = rate.corrected(TARGET * (lr / ideal) ** 2, lr, [datum()]).lr
+    assert lr == pytest.approx(ideal, rel=0.1)
+
+
+def test_a_schedule_is_not_undone():
+    assert AutoRate(1e-3, 8).corrected(TARGET / 100, 1e-4, [datum()]).lr == pytest.approx(1e-3)
+
+
+def test_the_rate_stays_within_its_bounds():
+    assert AutoRate(HIGHEST, 8).corrected(0.0, HIGHEST, [datum()]).lr == HIGHEST
+    assert AutoRate(LOWEST, 8).corrected(5.0, LOWEST, [datum()]).lr == LOWEST
+
+
+def test_only_a_few_trained_rollouts_are_measured():
+    assert AutoRate(1e-3, 1).to_measure([datum(advantage=0.0), datum()] * 50) == list(range(1, 32, 2))
+
+
+@pytest.mark.parametrize("text", ["fast", "-1", "true", "nan", "inf", "[1]"])
+def test_a_rate_that_is_none_is_refused_with_both_choices(text):
+    with pytest.raises(InputError, match=r'optimizer.lr: give a number of 0 or more, or "auto"'):
+        load_recipe("demo", [f"optimizer.lr={text}"])
+
+
+def test_auto_is_read_from_an_override_and_in_a_sweep():
+    recipe = load_recipe("demo", ["optimizer.lr=auto", "sweep.optimizer.lr=auto,1e-4"])
+    assert (recipe.optimizer.lr, recipe.sweep) == ("auto", {"optimizer.lr": ["auto", 1e-4]})
