@@ -37,6 +37,8 @@ class UpdateResult:
     """False if the loss or the gradient was not finite. Weights and optimizer state are then unchanged."""
     token_budgets: tuple[int, ...] = ()
     """Each worker's tokens in a pass, where rounding depends on them."""
+    policy_kl: float | None = None
+    """How far the step moved the policy. The session fills it in, where a batch asks for it."""
 
 
 class Sampler(Protocol):

@@ -1,10 +1,11 @@
 """The [optimizer] table of a recipe, and what the [backend] tables of all backends share."""
 
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
-from pydantic import Field, field_validator
+from pydantic import Field, ValidationError, field_validator
 
 from solorl import plugins
 from solorl.backends.protocol import Decoding, Learner
@@ -15,8 +16,8 @@ from solorl.settings import Settings
 class OptimizerSettings(Settings):
     type: str = "adamw"
     """`adamw`, `muon`, or a `torch.optim.Optimizer` class as `module:Name`, which gets the weights and `lr`."""
-    lr: float = Field(4e-5, ge=0)
-    """The peak learning rate."""
+    lr: float | Literal["auto"] = 4e-5
+    """The peak learning rate, or `auto`, which sets it by how far updates move the policy."""
     betas: tuple[float, float] = (0.9, 0.95)
     """Adam's decay rates."""
     eps: float = Field(1e-8, gt=0)
@@ -40,12 +41,25 @@ class OptimizerSettings(Settings):
         plugins.check_type(name, ["adamw", "muon"])
         return name
 
+    @field_validator("lr", mode="wrap")
+    @classmethod
+    def _a_rate(cls, value: Any, parse: Callable[[Any], Any]) -> Any:
+        with suppress(ValidationError):
+            if not isinstance(value, bool) and ((rate := parse(value)) == "auto" or rate >= 0):
+                return rate
+        raise ValueError(f'give a number of 0 or more, or "auto", not {value!r:.60}')
+
     @field_validator("betas")
     @classmethod
     def _below_one(cls, betas: tuple[float, float]) -> tuple[float, float]:
         if not all(0 <= beta < 1 for beta in betas):
             raise ValueError("give two numbers from 0 to below 1")
         return betas
+
+    @property
+    def nominal_lr(self) -> float:
+        """For an optimizer's constructor. Each update brings its own rate."""
+        return 1e-4 if self.lr == "auto" else self.lr
 
 
 @dataclass(frozen=True)

@@ -34,6 +34,8 @@ class Batch:
     """JSON from which the source goes on after this step."""
     metrics: dict[str, Any] = field(default_factory=dict)
     lost_rollouts: int = 0
+    measured: Sequence[int] = ()
+    """The datums on which to measure how far the updates moved the policy."""
 
     @property
     def advantages(self) -> list[tuple[float, ...]]:

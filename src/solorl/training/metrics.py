@@ -104,6 +104,7 @@ def commit_record(batch: Batch, results: Sequence[UpdateResult], seconds: float)
         "lr": batch.lr,
         "logprob_gap": logprob_gap(batch, results),
         "sampler_kl": _finite(float((np.expm1(ratios) - ratios).mean())) if ratios.size else None,
+        **({"policy_kl": results[0].policy_kl} if batch.measured else {}),
         "clipped_share": float(np.concatenate(clips).mean()) if clips else 0.0,
         "updated_rollouts": len(active),
         "nonfinite_updates": sum(not result.finite for result in results),

@@ -13,13 +13,13 @@ import numpy as np
 
 from solorl import progress
 from solorl.algorithms.datums import compute_advantages, graded, make_datums
-from solorl.algorithms.schedules import rate_factor
 from solorl.engine.tree import count_nodes
 from solorl.records import Datum, Reply, Rollout, Score, derive_seed
 from solorl.store.journal import Batch, Journal
 from solorl.tasks import logged
 from solorl.training.episodes import run_episodes
 from solorl.training.metrics import kl_metrics, rollout_metrics
+from solorl.training.rates import with_rate
 from solorl.training.sampling import JournalledSampler, with_prompt_logprobs
 from solorl.training.session import Session
 from solorl.training.setup import Setup
@@ -32,6 +32,7 @@ class RolloutSource:
         self.memory = self.baseline.memory
         self._state = self.curriculum.state
         self._ahead: Callable[[], _Draws | None] = lambda: None
+        self._last: Batch | None = None
 
     def prepare(self, step: int) -> Batch:
         recipe, started = self.setup.recipe, time.monotonic()
@@ -43,19 +44,19 @@ class RolloutSource:
         datums = make_datums(rollouts, advantages, recipe.loss, initial := self._initial_logprobs(rollouts))
         diagnostics = {**diagnostics, **kl_metrics(rollouts, initial), **draws.reported.means()}
 
-        groups, optimizer = {rollout.group for rollout in rollouts}, recipe.optimizer
+        groups = {rollout.group for rollout in rollouts}
         costs = {
             "computed_tokens": draws.computed_tokens,
             "sample_seconds": sampler.seconds,
             "grade_seconds": draws.grade_seconds,
             "seconds": time.monotonic() - started + (0 if early else sampler.seconds - sampler.waited_seconds),
         }
-        return Batch(
+        batch = Batch(
             step=step,
             datums=datums,
             loss=recipe.loss.spec,
             temperature=recipe.sampling.temperature,
-            lr=optimizer.lr * rate_factor(step, optimizer.warmup_steps, optimizer.decay, self.setup.decay_steps),
+            lr=0.0,
             updates=recipe.loss.updates_per_batch if any(any(datum.advantages) for datum in datums) else 0,
             rollouts=rollouts,
             discarded=[rollout for rollout in draws.spent if rollout.group not in groups],
@@ -63,6 +64,7 @@ class RolloutSource:
             metrics=rollout_metrics(rollouts, draws.spent) | _finite(diagnostics) | costs,
             lost_rollouts=sampler.lost_rollouts,
         )
+        return with_rate(batch, self._last, self.setup, self.journal)
 
     def _draw(self, step: int, state: dict[str, Any]) -> "_Draws":
         """Sample and grade, from the curriculum's `state`. Under a lag, this overlaps the step before."""
@@ -76,6 +78,7 @@ class RolloutSource:
 
     def observe(self, batch: Batch) -> None:
         self._state = batch.source_state["curriculum"]
+        self._last = batch
         if rollouts := graded(batch.rollouts):
             self.baseline.observe(rollouts)
 

@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 from tenacity import RetryCallState, Retrying, retry_if_exception_type, stop_after_attempt
 
 from solorl import durable, progress
+from solorl.algorithms.rate import policy_kl
 from solorl.backends.protocol import Learner, Status, UpdateResult
 from solorl.backends.settings import BackendSettings, Blueprint
 from solorl.errors import BackendBusy, BackendError, ModelLost, RunError, Stopped
@@ -227,7 +228,14 @@ class RunSession(Session):
             self._recovering(save)
 
     def _apply(self, learner: Learner, batch: Batch) -> list[UpdateResult]:
-        return [self._retry_when_busy(partial(learner.update, update)) for update in batch.as_updates()]
+        results = [self._retry_when_busy(partial(learner.update, update)) for update in batch.as_updates()]
+        if batch.measured and results[0].finite:
+            datums = [batch.datums[index] for index in batch.measured]
+            before = [results[0].logprobs[index] or () for index in batch.measured]
+            with progress.phase("measuring the update"):
+                after = self._retry_when_busy(partial(learner.logprobs, datums, batch.temperature))
+            results[0] = replace(results[0], policy_kl=policy_kl(datums, before, after))
+        return results
 
     def _restore(self, learner: Learner) -> None:
         started, committed = time.monotonic(), self.journal.committed

@@ -51,8 +51,8 @@ class Muon(torch.optim.AdamW):
     """Groups marked `muon` step along their orthogonalised momentum. The rest are left to AdamW."""
 
     def __init__(self, groups: list[dict[str, Any]], settings: OptimizerSettings) -> None:
-        scaled = [group | {"lr": settings.lr * group.get("lr_scale", 1.0)} for group in groups]
-        super().__init__(scaled, settings.lr, settings.betas, settings.eps, settings.weight_decay, fused=True)
+        scaled = [group | {"lr": settings.nominal_lr * group.get("lr_scale", 1.0)} for group in groups]
+        super().__init__(scaled, settings.nominal_lr, settings.betas, settings.eps, settings.weight_decay, fused=True)
 
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]

@@ -22,17 +22,19 @@ def build_optimizer(model: Any, settings: OptimizerSettings) -> torch.optim.Opti
     weights = [weight for weight in model.parameters() if weight.requires_grad]
     if plugins.is_reference(settings.type):
         return _own_optimizer(settings, weights)
-    return torch.optim.AdamW(weights, settings.lr, settings.betas, settings.eps, settings.weight_decay, fused=True)
+    return torch.optim.AdamW(
+        weights, settings.nominal_lr, settings.betas, settings.eps, settings.weight_decay, fused=True
+    )
 
 
 def _own_optimizer(settings: OptimizerSettings, weights: list[Tensor]) -> torch.optim.Optimizer:
     make = plugins.load(settings.type)
     try:
-        inspect.signature(make).bind(weights, lr=settings.lr)
+        inspect.signature(make).bind(weights, lr=settings.nominal_lr)
     except TypeError:
         optimizer = None
     else:
-        optimizer = make(weights, lr=settings.lr)
+        optimizer = make(weights, lr=settings.nominal_lr)
     if not isinstance(optimizer, torch.optim.Optimizer):
         raise InputError(f"optimizer.type: {settings.type} must take (weights, lr) and give a torch.optim.Optimizer.")
     return optimizer
