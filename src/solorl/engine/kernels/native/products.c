@@ -3,8 +3,8 @@
 
 #include "products.h"
 
+#include "squares.h"
 #include "threads.h"
-#include "tiles.h"
 
 #define ROWS_IN_BLOCK 192
 #define FLOATS_IN_BLOCK (ROWS_IN_BLOCK * DEEPEST_COPY) /* of the left factor: they stay in the cache as panels pass */
@@ -14,6 +14,9 @@
 #define WORTH_SHARING (1 << 18) /* multiplications */
 
 const i64 lanes = LANES, has_pairs = HAS_PAIRS;
+i64 has_squares;
+
+__attribute__((constructor)) static void ask_for_squares(void) { has_squares = squares_allowed(); }
 
 typedef struct {
     const float *data;
@@ -80,7 +83,7 @@ static void copy_panel(floats (*copy)[2], const Factor *f, i64 p, i64 first, i64
 }
 
 /* The same in pairs, with zeros up to a depth that PANEL divides. */
-static void pair_panel(floats (*copy)[2], const Factor *f, i64 p, i64 first, i64 depth) {
+static void pair_panel(floats (*copy)[2], const Factor *f, i64 p, i64 first, i64 depth, Ahead ahead) {
     if (f->layout == TRANSPOSE_IN_PANELS && f->narrow) { /* its words are pairs already */
         const i64 columns = f->columns - p * PANEL, line = line_of(1);
         const char *source = place_in(f, p, first);
@@ -89,6 +92,17 @@ static void pair_panel(floats (*copy)[2], const Factor *f, i64 p, i64 first, i64
                 words square[LANES];
                 read_transposed(square, source + v * LANES * line, line, columns - v * LANES);
                 UNROLLED(i, LANES) copy[k / 2 + i][v] = (floats)square[i];
+            }
+        return;
+    }
+    if (f->layout == IN_PANELS && f->narrow && depth % PANEL == 0) {
+        const words *source = (const words *)place_in(f, p, first);
+        for (i64 k = 0; k < depth; k += PANEL)
+            UNROLLED(i, LANES) {
+                const words early = (words)load(source + k + i, LANES),
+                            late = (words)load(source + k + LANES + i, LANES);
+                copy[k / 2 + i][0] = low_halves(early, late), copy[k / 2 + i][1] = high_halves(early, late);
+                __builtin_prefetch(ahead.from + (k + 2 * i) * ahead.step, 0, 2);
             }
         return;
     }
@@ -118,18 +132,19 @@ typedef struct {
 } Block;
 
 static void multiply_block(Block b, const Factor *f) {
-    _Alignas(LINE) float left[FLOATS_IN_BLOCK];
+    _Alignas(LINE) float left[FLOATS_IN_BLOCK + LANES * LANES];
     _Alignas(LINE) floats copy[DEEPEST_COPY][2];
-    const i64 tiles = parts_of(b.rows, ROWS);
-    const int pairs = HAS_PAIRS && f->rounds;
-    const int copied =
-        f->layout != IN_PANELS || (pairs ? !f->narrow || f->depth % PANEL : f->narrow && b.rows >= ROWS_WORTH_WIDENING);
+    const int pairs = HAS_PAIRS && f->rounds, squares = pairs && has_squares;
+    const i64 tiles = parts_of(b.rows, squares ? SQUARE_ROWS : ROWS);
+    const int copied = squares || f->layout != IN_PANELS ||
+                       (pairs ? !f->narrow || f->depth % PANEL : f->narrow && b.rows >= ROWS_WORTH_WIDENING);
     const int kind = pairs ? (copied ? PAIRS : NARROW_AS_PAIRS) : f->narrow && !copied ? NARROW : WIDE;
     i64 deepest = copied ? DEEPEST_COPY : (FLOATS_IN_BLOCK << pairs) / b.rows / PANEL * PANEL;
     if (f->layout == TRANSPOSE_IN_PANELS) deepest = least(deepest, PANEL * (tiles < 4 ? 4 : tiles));
     const i64 part = PANEL * parts_of(parts_of(f->depth, PANEL), parts_of(f->depth, deepest));
     i64 starts[ROWS_IN_BLOCK / ROWS + 1];
-    for (i64 t = 0; t <= tiles; t++) starts[t] = t * b.rows / tiles;
+    for (i64 t = 0; t <= tiles; t++) starts[t] = squares ? least(t * SQUARE_ROWS, b.rows) : t * b.rows / tiles;
+    if (squares) open_squares();
     for (i64 k = 0; k < f->depth; k += part, b.start = b.out, b.start_step = b.out_step) {
         const i64 depth = least(part, f->depth - k);
         for (i64 t = 0; t < tiles; t++) {
@@ -138,8 +153,15 @@ static void multiply_block(Block b, const Factor *f) {
             copy_tile(left + (starts[t] * part >> pairs), source, starts[t + 1] - starts[t], depth, pairs);
         }
         for (i64 p = b.first_panel; p < b.end_panel; p++) {
-            const int last = p + 1 == b.end_panel;
-            if (copied) (pairs ? pair_panel : copy_panel)(copy, f, p, k, depth);
+            const int last = p + 1 == b.end_panel, ends = last && k + part >= f->depth;
+            const i64 next = last ? b.first_panel : p + 1, next_k = last ? k + part : k;
+            /* Pairing a panel takes about as long as a tile on squares, so it asks for a share of the next one too. */
+            const int shares = squares && f->layout == IN_PANELS && f->narrow && depth % PANEL == 0;
+            const Ahead nothing = {(const char *)left, 0};
+            if (copied && pairs)
+                pair_panel(copy, f, p, k, depth,
+                           shares && !ends ? ahead_of(f, next, next_k, depth, 0, tiles + 1) : nothing);
+            else if (copied) copy_panel(copy, f, p, k, depth);
             for (i64 t = 0; t < tiles; t++) {
                 Tile tile = {
                     .left = left + (starts[t] * part >> pairs),
@@ -149,17 +171,18 @@ static void multiply_block(Block b, const Factor *f) {
                     .start_step = b.start_step,
                     .out = b.out + starts[t] * b.out_step + p * PANEL,
                     .out_step = b.out_step,
-                    .ahead = {(const char *)left, 0},
+                    .ahead = ends ? nothing : ahead_of(f, next, next_k, depth, t + shares, tiles + shares),
                 };
-                if (!last) tile.ahead = ahead_of(f, p + 1, k, depth, t, tiles);
-                else if (k + part < f->depth) tile.ahead = ahead_of(f, b.first_panel, k + part, depth, t, tiles);
                 for (i64 r = starts[t + 1]; t + 1 < tiles && r < starts[t + 2]; r++)
                     for (int column = 0; column < PANEL; column += LINE / 4)
                         __builtin_prefetch(b.out + r * b.out_step + p * PANEL + column, 1, 2);
-                multiply_tile(&tile, starts[t + 1] - starts[t], least(PANEL, f->columns - p * PANEL), kind);
+                const i64 rows = starts[t + 1] - starts[t], columns = least(PANEL, f->columns - p * PANEL);
+                if (squares) multiply_squares(&tile, rows, columns);
+                else multiply_tile(&tile, rows, columns, kind);
             }
         }
     }
+    if (squares) close_squares();
 }
 
 /* The members' products with `left`, side by side in `out`. Tasks go by block of rows, range of panels and member. */
@@ -201,7 +224,9 @@ static void run(i64 threads, Product job) {
     const i64 panels = parts_of(first->columns, PANEL), whole = parts_of(job.rows, ROWS) * ROWS;
     if (!job.rows || !panels) return;
     if (whole * job.linear->width * first->depth <= WORTH_SHARING) threads = 1;
-    job.blocks = parts_of(job.rows, ROWS_IN_BLOCK), job.ranges = parts_of(panels, PANELS_IN_TASK);
+    /* Squares would wait on the weights. Pairs take half the room, so twice the rows fit. */
+    const int squares = has_squares && first->rounds;
+    job.blocks = parts_of(job.rows, ROWS_IN_BLOCK << squares), job.ranges = parts_of(panels, PANELS_IN_TASK);
     /* As many tasks for each thread. Few rows wait on the weights, so there it is the panels that are shared out. */
     if (job.blocks >= threads || panels < threads)
         job.blocks = least(whole / ROWS, parts_of(job.blocks, threads) * threads);

@@ -50,6 +50,8 @@ typedef struct {
 
 INLINE floats low_half(words bits) { return (floats)(bits << 16); }
 INLINE floats high_half(words bits) { return (floats)(bits & 0xffff0000); }
+INLINE floats low_halves(words first, words second) { return (floats)((first & 0xffff) | second << 16); }
+INLINE floats high_halves(words first, words second) { return (floats)(first >> 16 | (second & 0xffff0000)); }
 INLINE i64 line_of(i64 narrow) { return PANEL * (narrow ? 2 : 4); }
 
 INLINE void multiply_shaped(const Tile *tile, const int rows, const int kind) {
@@ -67,8 +69,7 @@ INLINE void multiply_shaped(const Tile *tile, const int rows, const int kind) {
             if (kind == NARROW) right[0] = low_half(bits), right[1] = high_half(bits);
             else if (kind == NARROW_AS_PAIRS) {
                 const words later = (words)load(panel + LANES * line, LANES);
-                right[0] = (floats)((bits & 0xffff) | later << 16);
-                right[1] = (floats)(bits >> 16 | (later & 0xffff0000));
+                right[0] = low_halves(bits, later), right[1] = high_halves(bits, later);
             } else right[0] = (floats)bits, right[1] = load(panel + sizeof(floats), LANES);
             UNROLLED(depth, kind < PAIRS ? 1 : 2) __builtin_prefetch(ahead, 0, 2), ahead += ahead_step;
             UNROLLED(r, rows)
@@ -96,7 +97,8 @@ static void multiply_whole(const Tile *tile, i64 rows, int kind) {
         SHAPE(1)
         SHAPE(2)
         SHAPE(3)
-        SHAPE(4) SHAPE(5) SHAPE(6)
+        SHAPE(4)
+        SHAPE(5) SHAPE(6)
 #if ROWS > 6
             SHAPE(7) SHAPE(8) SHAPE(9) SHAPE(10) SHAPE(11) SHAPE(12)
 #endif
