@@ -17,6 +17,8 @@ from solorl.engine.tape import Tape
 
 _SIBLINGS = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
 _FINAL = ("down_proj", "fc2", "c_proj")
+_ROWS_AT_ONCE = 512
+"""Of those that a tape lacks, so that a wide output is not in memory twice."""
 
 
 @dataclass
@@ -127,7 +129,9 @@ class Projection:
         if not tape.kept(self):
             return self.linear(inputs)
         output, missing = tape.take(self, rows)
-        return output.index_copy_(0, missing, self.linear(inputs.index_select(0, missing))) if len(missing) else output
+        for part in missing.split(_ROWS_AT_ONCE) if len(missing) else ():
+            output.index_copy_(0, part, self.linear(inputs.index_select(0, part)))
+        return output
 
     def backward(self, inputs: Tensor, gradients: Sequence[Tensor], to_inputs: bool) -> tuple[Tensor | None, ...]:
         """From each member's gradient [rows, out], that of the inputs if it is wanted, and those of `parameters`."""

@@ -62,17 +62,17 @@ def _normalized(weight: Tensor, plus_one: bool, epsilon: float, inputs: Tensor) 
     return normalize(weight + 1 if plus_one else weight.contiguous(), epsilon, inputs)
 
 
-def gate(gates: Tensor, ups: Tensor, curve: Curve = SILU) -> Tensor:
-    """Both [1, rows, width] -> activation(gates) * ups."""
+def gate(gates: Tensor, ups: Tensor, curve: Curve = SILU, alone: bool = False) -> Tensor:
+    """Both [1, rows, width] -> activation(gates) * ups. If its gradient is for this `alone`, it is written over."""
     if gates.stride()[1:] != ups.stride()[1:] or gates.stride(2) != 1:
         gates, ups = gates.contiguous(), ups.contiguous()
-    return _run(_Gate, gates, ups, curve)
+    return _run(_Gate, gates, ups, curve, alone)
 
 
 def _gated(mlp: Any, curve: Curve, inputs: Tensor) -> Tensor:
     joined = hasattr(mlp, "gate_up_proj")
     gates, ups = mlp.gate_up_proj(inputs).chunk(2, -1) if joined else (mlp.gate_proj(inputs), mlp.up_proj(inputs))
-    return mlp.down_proj(gate(gates, ups, curve))
+    return mlp.down_proj(gate(gates, ups, curve, alone=True))
 
 
 def rotate(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
@@ -119,23 +119,24 @@ class _Gate(torch.autograd.Function):
         return torch.get_num_threads(), rows, width, address(gates), address(ups), gates.stride(1), *curve
 
     @staticmethod
-    def compute(gates: Tensor, ups: Tensor, curve: Curve) -> Tensor:
+    def compute(gates: Tensor, ups: Tensor, curve: Curve, alone: bool = False) -> Tensor:
         out = gates.new_empty(gates.shape)
         library().gate(*_Gate.arguments(gates, ups, curve), None, address(out), None)
         return out
 
     @staticmethod
-    def forward(ctx: Any, gates: Tensor, ups: Tensor, curve: Curve) -> Tensor:
-        ctx.curve = curve
+    def forward(ctx: Any, gates: Tensor, ups: Tensor, curve: Curve, alone: bool) -> Tensor:
+        ctx.curve, ctx.alone = curve, alone
         ctx.save_for_backward(gates, ups)
         return _Gate.compute(gates, ups, curve)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Any:
-        tensors = gradient.contiguous(), gradient.new_empty(gradient.shape), gradient.new_empty(gradient.shape)
+        gradient = gradient.contiguous()
+        tensors = gradient, gradient if ctx.alone else torch.empty_like(gradient), torch.empty_like(gradient)
         gates, ups = ctx.saved_tensors
         library().gate(*_Gate.arguments(gates, ups, ctx.curve), *map(address, tensors))
-        return *tensors[1:], None
+        return *tensors[1:], None, None
 
 
 class _Rotate(torch.autograd.Function):
