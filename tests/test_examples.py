@@ -7,6 +7,8 @@ import runpy
 import shlex
 import subprocess
 import sys
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
@@ -68,6 +70,27 @@ def test_the_code_example_runs_its_replies(example):
     run = example("code/", "steps=1", "rollouts=2", "task.eval_size=1", "sampling.max_tokens=8")
     assert runs.rows(run / "metrics.jsonl")[0]["reward_mean"] == 0
     assert runs.rows(run / "eval.jsonl")[0]["prediction"]
+
+
+def test_a_judges_ratings_are_the_reward_and_unreadable_ones_are_left_out(example, monkeypatch):
+    class Judge(BaseHTTPRequestHandler):
+        def do_POST(self):
+            case = json.loads(self.rfile.read(int(self.headers["Content-Length"])))["messages"][1]["content"]
+            self.send_response(200)
+            self.end_headers()
+            rating = "7" if len(json.loads(case)["request"]) % 2 else "Who knows?"
+            self.wfile.write(json.dumps({"choices": [{"message": {"content": rating}}]}).encode())
+
+    class Server(ThreadingHTTPServer):
+        request_queue_size = 64
+
+    with Server(("127.0.0.1", 0), Judge) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        monkeypatch.setenv("JUDGE_URL", f"http://127.0.0.1:{server.server_port}/v1")
+        monkeypatch.setenv("JUDGE_MODEL", "stand-in")
+        row = runs.rows(example("judge", "sampling.max_tokens=4") / "metrics.jsonl")[0]
+        server.shutdown()
+    assert row["reward_mean"] == pytest.approx(0.7) and 0 < row["ungraded"] == row["logged/unreadable_ratings"]
 
 
 def test_an_own_baseline_is_used_and_compared(example):

@@ -99,9 +99,14 @@ class RunResult(_Printable):
         result = f"{measure} {score(self.accuracy if ungraded < items else None, fractions)} on "
         result += scored_items(items, ungraded)
         if "steps" in summary:
+            result += f", from {score(self.accuracy_before, fractions)}"
+        if summary.get("steps"):
             spent = f"{summary['steps']:,} steps, {summary['rollouts']:,} rollouts and {amount(summary['seconds'])} s"
-            result += f", from {score(self.accuracy_before, fractions)}, after {spent} of training"
+            result += f", after {spent} of training"
         yield result + "."
+        if warm := summary.get("warm_start"):
+            spent = f"{warm['steps']:,} steps on {warm['demonstrations']:,} demonstrations"
+            yield f"The warm start, of {spent}, reached {score(warm['accuracy'], fractions)}."
         yield from self._side_blocks(fractions)
         if terms := summary.get("terms"):
             rows = [[name, score(term["mean"], False), str(term["items"])] for name, term in terms.items()]

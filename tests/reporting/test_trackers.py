@@ -47,6 +47,17 @@ def on_board(board):
     }
 
 
+def test_validation_and_named_sets_have_curves_with_each_point_once(tiny_model, tmp_path):
+    keys = dict(evaluation__keep_best=True, task__eval_sets={"few": runs.problems(2)})
+    train(tiny_model, tmp_path, [], steps=2, **keys)
+    summary = train(tiny_model, tmp_path, ["tensorboard"], steps=5, **keys).summary
+    board = board_of(tmp_path).Reload()
+    found = {str(point.step): point.value for point in board.Scalars("validation/accuracy")}
+    assert found == pytest.approx(summary["validation"]["scores"])
+    assert [point.step for point in board.Scalars("eval/few/accuracy")] == [0, 2, 4, 5]
+    assert all(title in (tmp_path / "report.html").read_text() for title in ("On validation", "Evaluation set"))
+
+
 def wandb_records(run):
     """An offline record is a LevelDB log: blocks of 32 KiB, of fragments that each have a header of 7 bytes."""
     from wandb.proto.wandb_internal_pb2 import Record

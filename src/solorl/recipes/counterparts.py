@@ -3,7 +3,7 @@
 RENAMED = {
     "model.name": "model_name model_name_or_path model_id",
     "model.tokenizer": "processing_class tokenizer_name",
-    "model.lora_rank": "r rank lora_r",
+    "model.lora_rank": "r rank lora_r use_peft peft_config",
     "model.lora_targets": "target_modules lora_target_modules",
     "model.adapter": "adapter_path peft_model_id",
     "model.revision": "model_revision",
@@ -44,6 +44,8 @@ RENAMED = {
 }
 """Each key, with others' names for it."""
 DIFFERENCES = {
+    "use_peft": "It is the rank of LoRA, and 0 trains all weights.",
+    "peft_config": "It is the rank of LoRA; see also model.lora_alpha and model.lora_targets.",
     "bf16": 'Give "bfloat16".',
     "per_device_train_batch_size": "It counts all rollouts of a step, on all devices.",
     "gradient_accumulation_steps": "It counts all rollouts of a step; solorl chooses its own micro-batches.",
@@ -75,10 +77,17 @@ ABSENT = {
     "log_completions num_completions_to_print": (
         "Every rollout is kept, for report.html and result.rollouts(step). Remove it."
     ),
-    "modules_to_save use_dora use_rslora": (
+    "modules_to_save lora_modules_to_save use_dora use_rslora": (
         "A new adapter is plain LoRA. Remove it, or make the adapter with PEFT and give it as model.adapter."
     ),
     "assistant_only_loss completion_only_loss": "Only the assistant's tokens are ever trained on. Remove it.",
+    "compute_metrics": "Each reward term's mean is reported. Remove it, and give the metric in task.rewards.",
+    "log_unique_prompts log_completions_hub_repo": "The journal keeps every rollout and its terms. Remove it.",
+    "sync_ref_model ref_model_mixup_alpha ref_model_sync_steps": (
+        "The KL reference stays the run's start. Remove it; a new run from this one (model.adapter) moves it."
+    ),
+    "shuffle_dataset": "Problems are shuffled in each epoch. Remove it; curriculum.type gives another order.",
+    "disable_dropout remove_unused_columns": "Dropout is always off, and rewards get every column. Remove it.",
     "logging_steps": "Every step is logged. Remove it.",
     "output_dir resume_from_checkpoint": "The run goes into --out, and the same command resumes it. Remove it.",
 }

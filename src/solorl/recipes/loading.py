@@ -25,8 +25,8 @@ Table = dict[str, Any]
 RecipeSource = str | os.PathLike[str] | Mapping[str, Any] | Recipe
 Overrides = Mapping[str, Any] | Iterable[str]
 _WHOLE_EXPERIMENT = ("arms", "experiment", "seed", "epochs", "budget", "max_seconds", "sweep")
-_IN_PLACE_OF = {"steps": "epochs", "epochs": "steps", "warmup_steps": "warmup_ratio", "warmup_ratio": "warmup_steps"}
-"""An override of one takes the other's place."""
+_IN_PLACE_OF = {"": {"steps", "epochs"}, "optimizer": {"warmup_steps", "warmup_ratio"}}
+"""By table. An override of one takes the other's place."""
 _LONGEST_KEY, _MOST_FAULTS = 100, 8
 
 
@@ -163,7 +163,7 @@ def _nested(table: Mapping[str, Any]) -> Table:
         head, dot, rest = str(key).partition(".")
         part = _nested({rest: value}) if dot else _as_table(value) if isinstance(value, Settings) else value
         both = isinstance(part, dict) and isinstance(result.get(head), dict)
-        result[head] = _merged(result[head], part) if both else part
+        result[head] = _merged(result[head], part, head) if both else part
     return result
 
 
@@ -175,12 +175,14 @@ def _dotted(table: Table, prefix: str = "") -> Table:
     return result
 
 
-def _merged(base: Table, changes: Table) -> Table:
-    result = {key: value for key, value in base.items() if changes.get(_IN_PLACE_OF.get(key, "")) is None}
+def _merged(base: Table, changes: Table, name: str = "") -> Table:
+    rivals = _IN_PLACE_OF.get(name, set())
+    replaced = rivals if any(changes.get(key) is not None for key in rivals) else ()
+    result = {key: value for key, value in base.items() if key not in replaced}
     for key, value in changes.items():
         old = result.get(key)
         if isinstance(old, dict) and isinstance(value, dict):
-            value = _merged(_inherited(key, old, value["type"]) if "type" in value else old, value)
+            value = _merged(_inherited(key, old, value["type"]) if "type" in value else old, value, key)
         result[key] = value
     return result
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from solorl.reporting.formats import amount, score
-from solorl.reporting.reading import RunFiles, Study, mean
+from solorl.reporting.reading import RunFiles, Study, mean, spread
 from solorl.reporting.recipe_text import dotted, short_name
 from solorl.store.scores import has_passes
 
@@ -85,7 +85,7 @@ def progress(study: Study) -> Table:
 
 
 def breakdowns(study: Study) -> Iterator[Table]:
-    """pass@k, each reward term and the score by column, as means over each arm's finished runs."""
+    """pass@k, each reward term, and scores by set, step and column, as means over each arm's finished runs."""
     arms = {arm: [run.summary for run in runs if run.summary] for arm, runs in study.arms.items()}
     every = [summary for summaries in arms.values() for summary in summaries]
     names = list(arms) if study.plan else [_measure(study).capitalize()]
@@ -99,6 +99,11 @@ def breakdowns(study: Study) -> Iterator[Table]:
         yield Table(["Sampled", *means], [[f"pass@{k}", *row("pass_at", k, fractions=True)] for k in sizes])
     if terms := dict.fromkeys(name for summary in every for name in summary.get("terms", ())):
         yield Table(["Reward term", *means], [[name, *row("terms", name, "mean", fractions=False)] for name in terms])
+    if sets := dict.fromkeys(name for summary in every for name in summary.get("sets", ())):
+        yield Table(["Evaluation set", *names], [[name, *row("sets", name, "accuracy")] for name in sets])
+    if steps := sorted({int(step) for summary in every for step in _at(summary, ("validation", "scores")) or ()}):
+        shown = sorted({*spread(steps, 20), *(summary["best_step"] for summary in every if "best_step" in summary)})
+        yield Table(["On validation", *names], [[f"step {n:,}", *row("validation", "scores", str(n))] for n in shown])
     columns = {column: parts for summary in every for column, parts in summary.get("accuracy_by", {}).items()}
     for column, parts in columns.items():
         rows = [

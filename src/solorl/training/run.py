@@ -102,7 +102,8 @@ class Run:
             "judged": task.rewards.judged,
             "needs_ending": self.conditions.needs_ending or self.conditions.masks_truncated,
         }
-        self._tell("start", recipe=self.recipe.to_json(), backend=backend, **reached, **meanings)
+        curves = state.sets.curves() | ({"validation": dict(state.validation.scores)} if state.validation else {})
+        self._tell("start", recipe=self.recipe.to_json(), backend=backend, side_curves=curves, **reached, **meanings)
 
     def _open_backend(self) -> dict[str, Any]:
         """Bad input leaves no folder behind. Any other failure gets a manifest for its record to stand beside."""

@@ -51,6 +51,18 @@ class NamedSets:
             for name, evaluator in self.evaluators.items()
         }
 
+    def curves(self) -> dict[str, dict[int, float]]:
+        """Each set's scores so far, by step."""
+        steps = layout.evaluated_steps(self.folder)
+        return {
+            f"eval/{name}": {
+                step: mean_value(rows)
+                for step in steps
+                if (rows := evaluator.whole(layout.set_path(self.folder, name, step)))
+            }
+            for name, evaluator in self.evaluators.items()
+        }
+
     def summary(self, step: int | None) -> dict[str, Any]:
         """Its part of `summary.json`. A set that is not wholly evaluated has None."""
         sets = {name: self._summary_of(name, step) for name in self.evaluators}

@@ -23,6 +23,7 @@ class Tracker(Protocol):
     def step(self, step: int, values: Mapping[str, float], when: float) -> None:
         """`when` is a Unix time."""
 
-    def evaluation(self, step: int, accuracy: float, when: float) -> None: ...
+    def evaluation(self, step: int, accuracy: float, when: float, curve: str) -> None:
+        """`curve` is `eval`, `eval/NAME` for a named set, or `validation`."""
 
     def close(self, failed: bool) -> None: ...

@@ -28,8 +28,8 @@ class Tracker:
         if new:
             self._writer.write(Event(wall_time=when, step=step, summary=Summary(value=new)).SerializeToString())
 
-    def evaluation(self, step: int, accuracy: float, when: float) -> None:
-        self.step(step, {"eval/accuracy": accuracy}, when)
+    def evaluation(self, step: int, accuracy: float, when: float, curve: str) -> None:
+        self.step(step, {f"{curve}/accuracy": accuracy}, when)
 
     def close(self, failed: bool) -> None:
         self._writer.close()

@@ -43,18 +43,21 @@ class Tracker:
                 reinit="create_new",
                 settings=settings,
             )
-        self._run.define_metric("eval/accuracy", step_metric="eval/step")
         self._next_step = self._run.step if self._run.resumed else 0
-        self._evaluated = self._run.summary.get("eval/step", -1) if self._run.resumed else -1
+        self._evaluated: dict[str, int] = {}
 
     def step(self, step: int, values: Mapping[str, float], when: float) -> None:
         if step >= self._next_step:
             self._run.log(dict(values), step=step)
 
-    def evaluation(self, step: int, accuracy: float, when: float) -> None:
-        if step > self._evaluated:
+    def evaluation(self, step: int, accuracy: float, when: float, curve: str) -> None:
+        value, axis = f"{curve}/accuracy", f"{curve}/step"
+        if curve not in self._evaluated:
+            self._run.define_metric(value, step_metric=axis)
+            self._evaluated[curve] = self._run.summary.get(axis, -1) if self._run.resumed else -1
+        if step > self._evaluated[curve]:
             # W&B closes a step's row when a run stops. An evaluation that ends after the resume rides on the next.
-            self._run.log({"eval/accuracy": accuracy, "eval/step": step}, step=max(step, self._next_step))
+            self._run.log({value: accuracy, axis: step}, step=max(step, self._next_step))
 
     def close(self, failed: bool) -> None:
         self._run.finish(exit_code=int(failed))

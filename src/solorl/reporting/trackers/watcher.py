@@ -57,37 +57,38 @@ class _Feed:
     def __init__(self, name: str, root: Path) -> None:
         self.name, self.root = name, root
         self._tracker: Tracker | None = None
-        self._evaluated: set[int] = set()
+        self._curves: dict[str, Mapping[int, float]] = {}
 
     def __call__(self, event: Event) -> None:
         with self._harmless(event.folder):
             if event.kind == "start":
-                self._open(event.folder, event.data["recipe"])
+                self._open(event.folder, event.data["recipe"], event.data["side_curves"])
             elif self._tracker is None:
                 return
             elif event.kind == "step":
                 self._tracker.step(event.data["step"], _numbers(event.data), time.time())
-            elif event.kind == "evaluated" and event.data["step"] not in self._evaluated:
-                self._tracker.evaluation(event.data["step"], event.data["accuracy"], time.time())
+            elif (curve := _curve_of(event)) and event.data["step"] not in self._curves.get(curve, ()):
+                self._tracker.evaluation(event.data["step"], event.data["accuracy"], time.time(), curve)
             elif event.kind == "end":
                 tracker, self._tracker = self._tracker, None
                 tracker.close(failed=event.data["status"] == "errored")
 
-    def _open(self, folder: Path, recipe: Mapping[str, Any]) -> None:
+    def _open(self, folder: Path, recipe: Mapping[str, Any], side_curves: dict[str, Mapping[int, float]]) -> None:
         manifest, rows = durable.read_json(folder / layout.MANIFEST), durable.read_rows(folder / layout.METRICS)
         place, title = folder.relative_to(self.root).parts, self.root.resolve().name
         run_id = fingerprint([manifest["identity"], manifest["created"], place])
         run = TrackedRun(folder, run_id, "/".join([title, *place]), f"{title}/{place[0]}" if place else None, recipe)
         self._tracker = tracker = importlib.import_module(f"solorl.reporting.trackers.{self.name}").Tracker(run)
 
-        accuracies = read_accuracies(folder, manifest, len(rows))
-        self._evaluated, when = set(accuracies), time.time() - sum(row["seconds"] for row in rows)
+        self._curves = {"eval": read_accuracies(folder, manifest, len(rows)), **side_curves}
+        when = time.time() - sum(row["seconds"] for row in rows)
         for step, row in enumerate([None, *rows]):
             if row:
                 when += row["seconds"]
                 tracker.step(step, _numbers(row), when)
-            if step in accuracies:
-                tracker.evaluation(step, accuracies[step], when)
+            for curve, scores in self._curves.items():
+                if step in scores:
+                    tracker.evaluation(step, scores[step], when, curve)
 
     @contextmanager
     def _harmless(self, folder: Path) -> Iterator[None]:
@@ -100,6 +101,11 @@ class _Feed:
             with suppress(Exception):
                 if tracker:
                     tracker.close(failed=True)
+
+
+def _curve_of(event: Event) -> str | None:
+    curves = {"evaluated": "eval", "evaluated_set": f"eval/{event.data.get('name')}", "validated": "validation"}
+    return curves.get(event.kind)
 
 
 def _numbers(row: Mapping[str, Any]) -> dict[str, float]:
