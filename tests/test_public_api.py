@@ -77,6 +77,7 @@ KEYS = {
         "type deadline_seconds busy_waits device path memory_gb token_budget reuse_activations "
         "native_kernels cuda_graphs "
         "gradient_checkpointing offload_optimizer workers cpus_per_worker gpus_per_worker address base_url "
+        "shard "
         "api_key_env headers_env concurrent_runs"
     ),
     "sampler": "type base_url lag folder concurrency tolerance",

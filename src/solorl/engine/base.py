@@ -46,7 +46,7 @@ class Budget:
         # From the total and not from what is free, so that one machine always samples in the same batches.
         total = total_memory(model.device)
         held = sum(w.numel() * trained_bytes(w.dtype) if w.requires_grad else held_bytes(w) for w in model.parameters())
-        left = max(total - held - LIBRARIES, total / 20)
+        left = max(total - held / shards(model) - LIBRARIES, total / 20)
         memory = min(settings.memory_gb * 1e9 if settings.memory_gb else total / 3, _SHARE_OF_WHAT_IS_LEFT * left)
         tokens, rows = (1024, 128) if model.device.type == "cpu" else (8192, 512)
         tokens = settings.token_budget or tokens
@@ -60,8 +60,15 @@ class Budget:
             self.tokens, self.taped = max(1, self.tokens // 2), self.taped / 2
 
 
+def shards(model: Any) -> int:
+    """The workers that share its weights. Among several, a layer's are there only while it runs, and cannot be kept."""
+    return next((weight.device_mesh.size() for weight in model.parameters() if hasattr(weight, "device_mesh")), 1)
+
+
 def can_pack(layers: Any, model: Any, kernels: Kernels) -> bool:
     """Packing copies the weights that the model does not hold packed, and its kernels are for float32 on a CPU."""
+    if shards(model) > 1:
+        return False
     held = PackedWeight if kernels.native else ()
     copied = sum(weight.nbytes for weight in layers.parameters() if not isinstance(weight, held))
     return copied < total_memory(model.device) / 4 and model.device.type == "cpu" and model.dtype == torch.float32

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from solorl.engine.base import Engine, Scored
+from solorl.engine.base import Engine, Scored, shards
 from solorl.engine.batched import BatchedEngine
 from solorl.engine.fused import FusedEngine
 from solorl.engine.kernels.native import library
@@ -59,7 +59,7 @@ def _candidates(model: Any, settings: EngineOptions, bfloat16: bool) -> Iterator
     suited = model.device.type == "cpu" and model.dtype == torch.float32
     native = settings.native_kernels and suited and library.available()
     kernels = NATIVE_BFLOAT16 if native and bfloat16 and library.multiplies_bfloat16() else NATIVE
-    plain = GPU if model.device.type == "cuda" else TORCH
+    plain = GPU if model.device.type == "cuda" and shards(model) == 1 else TORCH
     causal = not getattr(model.config, "use_bidirectional_attention", False)
     if settings.path == "auto" and model.config.model_type in ARCHITECTURES and causal:
         if native and not head_size(model.config) % SIZE_MULTIPLE:

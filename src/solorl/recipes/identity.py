@@ -27,10 +27,14 @@ may change, but its value here never does.
 """
 UNHASHED_KEYS: frozenset[str] = frozenset(
     {
+<<<<<<< Updated upstream
         "callbacks",
         "epochs",
         "evaluation.keep_best",
         "evaluation.patience",
+=======
+        "backend.shard",
+>>>>>>> Stashed changes
         "experiment.max_seeds",
         "keep_checkpoints",
         "model.chat_template",

@@ -40,7 +40,8 @@ def rig(owner, place, operations):
     original = getattr(owner, place)
 
     def rigged(*args, **kwargs):
-        step = 1 + max((int(state["step"]) for state in Tripwire.optimizer.state.values()), default=0)
+        states = Tripwire.optimizer.state.values() if Tripwire.optimizer else ()
+        step = 1 + max((int(state["step"]) for state in states), default=0)
         orders = list(Path(os.environ["SOLORL_TEST_FAULTS"]).glob(f"{place}-{step}-*"))
         if not orders or dist.get_rank() != 1:
             return original(*args, **kwargs)
@@ -52,7 +53,9 @@ def rig(owner, place, operations):
 
 if "SOLORL_TEST_FAULTS" in os.environ:
     from solorl.backends.local.learner import LocalLearner
+    from solorl.backends.ray.fsdp.learner import ShardedLearner
 
     rig(LocalLearner, "sample", 100)
     rig(LocalLearner, "backward", 100)
+    rig(ShardedLearner, "backward", 1000)
     rig(dist, "all_reduce", 1)

@@ -6,7 +6,9 @@ import pytest
 
 from solorl.backends.ray.resources import Demand
 from solorl.backends.ray.settings import RaySettings
+from solorl.backends.settings import Blueprint, OptimizerSettings
 from solorl.errors import InputError
+from solorl.models.settings import ModelSettings
 from solorl.recipes.loading import load_recipe
 
 CPU_NODE, GPU_NODE = {"CPU": 3.0}, {"CPU": 16.0, "GPU": 4.0}
@@ -25,6 +27,7 @@ CPU_NODE, GPU_NODE = {"CPU": 3.0}, {"CPU": 16.0, "GPU": 4.0}
         ({"gpus_per_worker": 0.5}, "NCCL needs a GPU for each"),
         ({"gpus_per_worker": 1, "device": "cpu"}, "contradicts"),
         ({"gpus_per_worker": 0, "device": "cuda"}, "contradicts"),
+        ({"shard": True, "cuda_graphs": True}, "Remove cuda_graphs"),
         ({"cpus_per_worker": 1.5}, "whole cores"),
     ],
 )
@@ -36,6 +39,15 @@ def test_settings_that_cannot_work_are_refused_with_a_way_out(keys, message):
 @pytest.mark.parametrize("address", ["auto", "10.0.0.7:6379", "head.cluster-1:6379", "[::1]:6379"])
 def test_the_address_of_a_head_is_taken(address):
     assert load_recipe("demo", ["backend.type=ray", f"backend.address={address}"]).backend.address == address
+
+
+def test_what_can_only_be_loaded_whole_is_refused_before_ray_starts(tmp_path):
+    (tmp_path / "model.pt").touch()
+    whole = ModelSettings(name=str(tmp_path / "model.pt")), "read whole"
+    merged = ModelSettings(name="base", adapter="adapter", lora_rank=0), "solorl export"
+    for model, message in whole, merged:
+        with pytest.raises(InputError, match=f"backend.shard: .*{message}"):
+            RaySettings(shard=True).open(Blueprint(model, OptimizerSettings(), 0))
 
 
 def test_reading_the_settings_loads_neither_ray_nor_torch():

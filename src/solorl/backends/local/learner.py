@@ -171,7 +171,7 @@ class LocalLearner:
 
     def _step(self, loss: float, lr: float) -> tuple[float, bool]:
         gradients = [weight.grad for weight in self.weights.values() if weight.grad is not None]
-        norm = torch.nn.utils.get_total_norm(gradients)
+        norm = self._norm(gradients)
         finite = math.isfinite(loss) and bool(norm.isfinite())
         if finite:
             if limit := self.blueprint.optimizer.max_gradient_norm:
@@ -186,6 +186,9 @@ class LocalLearner:
             self.engine.weights_changed()
         self.optimizer.zero_grad()
         return norm.item(), finite
+
+    def _norm(self, gradients: list[torch.Tensor]) -> torch.Tensor:
+        return torch.nn.utils.get_total_norm(gradients)
 
     def loss_gradient(self, loss: Loss, datum: Datum, logprobs: Sequence[float]) -> list[float]:
         """The gradient of the loss with respect to given log-probabilities, for preflight."""

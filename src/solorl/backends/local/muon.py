@@ -36,8 +36,13 @@ def route(model: Any) -> list[dict[str, Any]]:
     ]
 
 
-def orthogonalize(matrix: Tensor) -> Tensor:
+def orthogonalize(matrix: Any) -> Tensor:
     """Push every singular value toward 1, keeping the singular vectors. A zero matrix stays zero."""
+    if hasattr(matrix, "full_tensor"):  # each worker that holds some of its rows works on the whole
+        from torch.distributed.tensor import distribute_tensor
+
+        whole = orthogonalize(matrix.full_tensor())
+        return distribute_tensor(whole, matrix.device_mesh, matrix.placements, src_data_rank=None)
     tall = matrix.shape[0] > matrix.shape[1]
     wide = matrix.T.float() if tall else matrix.float()
     wide = wide / wide.norm().clamp(min=1e-20)

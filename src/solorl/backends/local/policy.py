@@ -1,6 +1,7 @@
 """The trainable model: pretrained weights on a device, with or without a LoRA adapter."""
 
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -66,13 +67,13 @@ def _load_packed(settings: ModelSettings) -> Any:
     return model
 
 
-def load_policy(blueprint: Blueprint, device: torch.device, packed: bool = False) -> Any:
+def load_policy(blueprint: Blueprint, device: torch.device, packed: bool = False, load: Callable = load_base) -> Any:
     """A PEFT model, or a plain one where all weights train."""
     settings, weights = blueprint.model, blueprint.weights
     if weights and not (Path(weights) / "adapter_config.json").is_file():
-        return load_base(settings.model_copy(update={"name": weights}), device, packed)
+        return load(settings.model_copy(update={"name": weights}), device, packed)
     adapter = weights or settings.adapter
-    model = load_base(settings, device, packed and not (adapter and pretrained.replaces_weights(adapter)))
+    model = load(settings, device, packed and not (adapter and pretrained.replaces_weights(adapter)))
     if weights:
         return _load_adapter(model, weights, settings.name)
     if settings.adapter:
@@ -128,11 +129,11 @@ def start_adapter(policy: Any, seed: int) -> None:
             weight.zero_()
 
 
-def export_policy(policy: Any, folder: Path) -> None:
+def export_policy(policy: Any, folder: Path, state_dict: dict[str, Any] | None = None) -> None:
     if isinstance(policy, peft.PeftModel):
         config = policy.peft_config["default"]
         config.target_modules = sorted(config.target_modules)  # a set would be written in a new order each time
-        policy.save_pretrained(folder, save_embedding_layers=False)
+        policy.save_pretrained(folder, save_embedding_layers=False, state_dict=state_dict)
         (folder / "README.md").unlink(missing_ok=True)
         return
     try:
@@ -140,4 +141,4 @@ def export_policy(policy: Any, folder: Path) -> None:
     except ValueError:
         # transformers loads sampling settings that contradict each other, but refuses to save them.
         policy.generation_config.do_sample = True
-    policy.save_pretrained(folder)
+    policy.save_pretrained(folder, state_dict=state_dict)

@@ -58,8 +58,16 @@ class Collective:
         try:
             yield
         except RuntimeError as error:
-            reason = str(error).strip().partition("\n")[0][:200]
-            raise ModelLost(f"worker {self.rank} cannot reach the others ({reason}).") from None
+            raise self._cut_off(error) from None
+
+    def lost(self, error: Exception) -> ModelLost | None:
+        """FSDP talks to the others from inside the model. Gloo's errors there have no type of their own."""
+        by_gloo = isinstance(error, RuntimeError) and "gloo/transport" in str(error)
+        return self._cut_off(error) if by_gloo or isinstance(error, dist.DistError) else None
+
+    def _cut_off(self, error: Exception) -> ModelLost:
+        reason = str(error).strip().partition("\n")[0][:200]
+        return ModelLost(f"worker {self.rank} cannot reach the others ({reason}).")
 
 
 def _buckets(tensors: list[Tensor]) -> Iterator[list[Tensor]]:

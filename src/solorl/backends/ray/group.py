@@ -76,7 +76,7 @@ class WorkerGroup:
             self.all(method, label, ray.put(data))
 
     def first(self, method: str, *arguments: Any) -> Any:
-        """Every worker holds the same state, so one can speak for all."""
+        """For what one worker can do for all."""
         return self.each(method, [arguments])[0]
 
     def each(self, method: str, arguments: Sequence[Sequence[Any]]) -> list[Any]:

@@ -1,10 +1,11 @@
-"""The driver's side: one learner, made of workers that all hold the same weights and optimizer state."""
+"""The driver's side: one learner, made of workers that all hold the same weights, or each a part of them."""
 
 import inspect
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ from solorl import codehash, plugins
 from solorl.backends.local.options import LocalOptions
 from solorl.backends.protocol import Decoding, Request, Sample, Status, Update, UpdateResult
 from solorl.backends.ray.cluster import CLUSTER
-from solorl.backends.ray.files import pieces
+from solorl.backends.ray.files import header, pieces
 from solorl.backends.ray.group import WorkerGroup
 from solorl.backends.ray.options import RayOptions
 from solorl.backends.ray.sharding import gather, scatter, shard_datums, shard_prompts
@@ -50,12 +51,14 @@ class RayLearner:
             if model.adapter:
                 self.group.all("check_model", model.adapter, pretrained.weights_digest(model.adapter))
         names = self._adopted(blueprint.optimizer.type)
-        if blueprint.weights:
+        if blueprint.weights and CLUSTER.is_local:
+            blueprint = replace(blueprint, weights=str(Path(blueprint.weights).absolute()))
+        elif blueprint.weights:
             self._send(Path(blueprint.weights), Path(blueprint.weights).glob("*"))
         local = LocalOptions(**{key: getattr(settings, key) for key in LocalOptions.model_fields})
         optimizers = [blueprint.optimizer.model_copy(update={"type": name}) for name in names]
-        described = self.group.each("open", [(replace(blueprint, model=model, optimizer=o), local) for o in optimizers])
-        return described[0] | {"workers": self.workers}
+        each = [(replace(blueprint, model=model, optimizer=o), local, settings.sharded) for o in optimizers]
+        return self.group.each("open", each)[0] | {"workers": self.workers}
 
     def _adopted(self, name: str) -> list[str]:
         """What each worker calls a loss or an optimizer, which may be the user's own."""
@@ -137,6 +140,37 @@ class RayLearner:
                 self.group.end()
             else:
                 self.group.release()
+
+
+class ShardedRayLearner(RayLearner):
+    """Each worker sends and gets its own rows, a batch at a time. Only the driver's disk ever has the whole."""
+
+    def save(self, folder: Path) -> None:
+        with self._working():
+            self.group.all("start_saving")
+            self._collect(folder)
+
+    def export(self, folder: Path) -> None:
+        with self._working():
+            for piece in self.group.all("start_exporting")[0]:
+                piece.write(folder, self.group.first("read", piece))
+            self._collect(folder)
+            self.group.all("clear_staging")
+
+    def load(self, folder: Path) -> None:
+        with self._working():
+            self.group.all("start_loading", str(folder), {f.name: header(f) for f in folder.glob("*.safetensors")})
+            wanted = self.group.all("take", [])
+            while wanted[0] is not None:
+                wanted = self.group.each("take", [([span.read(folder) for span in spans],) for spans in wanted])
+
+    def describe(self) -> dict[str, Any]:
+        return super().describe() | {"shard": True}
+
+    def _collect(self, folder: Path) -> None:
+        while (batches := self.group.all("give"))[0] is not None:
+            for span, data in chain.from_iterable(batches):
+                span.write(folder, data)
 
 
 def _source_of(reference: str) -> bytes | None:

@@ -13,7 +13,9 @@ class RayOptions(LocalOptions, BackendSettings):
     type: Any = "ray"
     """`local`, `ray` or `tinker`."""
     workers: int = Field(2, ge=1)
-    """Processes that each hold the whole model and take a share of every step."""
+    """Processes that each take a share of every step."""
+    shard: bool = False
+    """Each worker holds a part of the model and of its optimizer (FSDP2), and not the whole."""
     cpus_per_worker: float = Field(1.0, ge=0.01)
     """The cores that Ray reserves for a worker, which runs as many threads."""
     gpus_per_worker: float | None = Field(None, ge=0)
@@ -40,11 +42,20 @@ class RayOptions(LocalOptions, BackendSettings):
         if ":" in self.device:
             raise ValueError('Ray gives each worker its GPU. Set device = "cuda", and choose with CUDA_VISIBLE_DEVICES')
         if gpus is not None and gpus > 1:
-            raise ValueError("a worker holds the whole model on one GPU. Set gpus_per_worker = 1, and raise workers")
+            raise ValueError(
+                "a worker has one GPU. Set gpus_per_worker = 1 and raise workers, with shard = true for room"
+            )
         if gpus and gpus < 1 and self.workers > 1:
             raise ValueError("NCCL needs a GPU for each worker of a run. Set gpus_per_worker = 1, or workers = 1")
         if gpus is not None and self.device == ("cpu" if gpus else "cuda"):
             raise ValueError(f'device = "{self.device}" contradicts gpus_per_worker = {gpus:g}. Remove one of them')
         if self.cpus_per_worker > 1 and self.cpus_per_worker % 1:
             raise ValueError("Ray reserves whole cores, or a fraction of one. Round cpus_per_worker")
+        if self.shard and self.cuda_graphs:
+            raise ValueError("a sharded model's steps cannot be replayed as CUDA graphs. Remove cuda_graphs")
         return self
+
+    @property
+    def sharded(self) -> bool:
+        """One worker's part is the whole, which the local learner runs faster."""
+        return self.shard and self.workers > 1

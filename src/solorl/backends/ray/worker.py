@@ -1,4 +1,4 @@
-"""The actor: a local learner that works on a shard, and sums its gradients with the others' before each step."""
+"""The actor: a local learner that works on a share of a batch, and sums its gradients with the others'."""
 
 import functools
 import logging
@@ -8,19 +8,20 @@ import socket
 import sys
 import tempfile
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from logging.handlers import QueueHandler
 from pathlib import Path
 from queue import SimpleQueue
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import ray
 
 from solorl import plugins, process
 from solorl.backends.local.options import LocalOptions
 from solorl.backends.protocol import Decoding, Request, Sample, Update
-from solorl.backends.ray.files import Piece, pieces
+from solorl.backends.ray.files import Piece, Span, pieces
 from solorl.backends.ray.resources import Demand
 from solorl.backends.settings import Blueprint
 from solorl.errors import BackendError, InputError, SolorlError
@@ -29,10 +30,16 @@ from solorl.records import Datum
 
 if TYPE_CHECKING:
     from solorl.backends.local.learner import LocalLearner
+    from solorl.backends.ray.fsdp.learner import ShardedLearner
+    from solorl.backends.ray.fsdp.transfer import Part
 
 
 class Worker:
     learner: "LocalLearner"
+    sharded = False
+    _batches: Iterator[list["Part"]]
+    """Of the files on their way between the driver and a sharded learner."""
+    _wanted: list["Part"]
 
     def __init__(self, rank: int, demand: Demand, deadline: float) -> None:
         process.tune()  # before torch loads, which is why this module imports it late
@@ -55,9 +62,22 @@ class Worker:
             result = getattr(self, method)(*arguments)
         except SolorlError as error:
             result = error
-        except Exception:
-            result = BackendError(f"In '{method}', {self.name} failed:\n{traceback.format_exc().strip()}")
+        except Exception as error:
+            result = self._explained(method, error)
         return result, [self._warnings.get().getMessage() for _ in range(self._warnings.qsize())]
+
+    def _explained(self, method: str, error: Exception) -> SolorlError:
+        import torch
+
+        if lost := self.collective.lost(error):
+            return lost
+        if self.sharded and (isinstance(error, torch.OutOfMemoryError) or "DefaultCPUAllocator" in str(error)):
+            # The others are in the middle of the same pass, so this one cannot start again with less.
+            return BackendError(
+                f"In '{method}', {self.name} ran out of memory. Lower backend.token_budget or backend.memory_gb, or "
+                "raise backend.workers. The run then resumes where it stopped."
+            )
+        return BackendError(f"In '{method}', {self.name} failed:\n{traceback.format_exc().strip()}")
 
     def host(self) -> tuple[str, int]:
         return self.collective.host()
@@ -94,8 +114,8 @@ class Worker:
             ) from None
         return f"{path}:{name}"
 
-    def open(self, blueprint: Blueprint, settings: LocalOptions) -> dict[str, Any]:
-        """The blueprint's `weights`, if any, must have been sent."""
+    def open(self, blueprint: Blueprint, settings: LocalOptions, sharded: bool) -> dict[str, Any]:
+        """The blueprint's `weights`, if any, must have been sent, unless this node has the driver's files."""
         import torch
 
         from solorl.backends.local.learner import LocalLearner
@@ -110,18 +130,20 @@ class Worker:
         memory = settings.memory_gb or total_memory(device) / 3e9 * (self.demand.gpus or 1 / neighbours)
         settings = settings.model_copy(update={"device": device.type, "memory_gb": memory})
         torch.manual_seed(blueprint.seed)  # an optimizer that draws random numbers must draw the same on all workers
-        if blueprint.weights:
-            sent = replace(blueprint, weights=str(self._staging))
-            self.learner = self._from_staging(blueprint.weights, lambda: LocalLearner(sent, settings))
+        self.sharded, kind = sharded, _sharded_learner() if sharded else LocalLearner
+        if blueprint.weights and self._staging.exists():
+            kept = self._staging.rename(self._scratch / "start")  # a KL penalty reads them again
+            with _known_as(kept, blueprint.weights):
+                self.learner = kind(replace(blueprint, weights=str(kept)), settings)
         else:
-            self.learner = LocalLearner(blueprint, settings)
+            self.learner = kind(blueprint, settings)
         return self.learner.describe()
 
     def sample(self, requests: Sequence[Request], decoding: Decoding) -> list[Sample]:
         return self.learner.sample(requests, decoding)
 
     def logprobs(self, datums: Sequence[Datum], temperature: float, initial: bool) -> list[list[float]]:
-        return self.learner.logprobs(datums, temperature, initial) if datums else []
+        return self.learner.logprobs(datums, temperature, initial) if datums or self.sharded else []
 
     def backward(self, update: Update) -> tuple[float, list[list[float] | None], int, set[int]]:
         """Also returns which weights have a gradient."""
@@ -131,7 +153,7 @@ class Worker:
 
     def step(self, reached: set[int], loss: float, lr: float) -> tuple[float, bool]:
         """A weight that no worker `reached` keeps no gradient, since a zero one would still move it by momentum."""
-        if self.demand.workers > 1:
+        if self.demand.workers > 1 and not self.sharded:
             self.collective.sum_gradients([w for n, w in enumerate(self.learner.weights.values()) if n in reached])
         return self.learner.step(loss, lr)
 
@@ -149,19 +171,45 @@ class Worker:
         piece.write(self._staging, data)
 
     def load(self, origin: str) -> None:
-        self._from_staging(origin, lambda: self.learner.load(self._staging))
+        with _known_as(self._staging, origin):
+            self.learner.load(self._staging)
+        self.clear_staging()
+
+    def start_saving(self) -> None:
+        self._start(self._part.saved())
+
+    def start_exporting(self) -> list[Piece]:
+        """Also returns what is in the staging folder, and so is not among the parts."""
+        self.clear_staging()
+        self._staging.mkdir()
+        self._start(self._part.exported(self._staging))
+        return pieces(self._staging, self._staging.rglob("*"))
+
+    def start_loading(self, origin: str, headers: dict[str, bytes]) -> None:
+        self._start(self._part.restored(origin, headers))
+
+    def _start(self, parts: Iterator["Part | None"]) -> None:
+        self._batches, self._wanted = self._part.transfer.batches(parts), []
+
+    def give(self) -> list[tuple[Span, bytes]] | None:
+        """The next batch, or None after the last."""
+        batch = next(self._batches, None)
+        return None if batch is None else [(part.span, part.read()) for part in batch if part.span.size]
+
+    def take(self, contents: list[bytes]) -> list[Span] | None:
+        """Gets what it last asked for, and asks for more, or for None when it has all."""
+        for part, data in zip(self._wanted, contents, strict=True):
+            part.fill(data)
+        batch = next(self._batches, None)
+        self._wanted = [part for part in batch or () if part.span.size]
+        return None if batch is None else [part.span for part in self._wanted]
+
+    @property
+    def _part(self) -> "ShardedLearner":
+        return cast("ShardedLearner", self.learner)
 
     def clear_staging(self) -> None:
         shutil.rmtree(self._staging, ignore_errors=True)
-
-    def _from_staging(self, origin: str, read: Callable[[], Any]) -> Any:
-        """Errors name the folder that the user knows."""
-        try:
-            return read()
-        except SolorlError as error:
-            raise type(error)(str(error).replace(str(self._staging), origin)) from None
-        finally:
-            self.clear_staging()
 
     @property
     def _staging(self) -> Path:
@@ -173,7 +221,24 @@ class Worker:
         return Path(tempfile.mkdtemp(prefix="solorl-worker-"))
 
     def close(self) -> None:
+        self._batches, self._wanted = iter(()), []
         if learner := vars(self).pop("learner", None):
             learner.close("success")
         if scratch := vars(self).pop("_scratch", None):
             shutil.rmtree(scratch, ignore_errors=True)
+
+
+@contextmanager
+def _known_as(copy: Path, origin: str) -> Iterator[None]:
+    """Errors name the folder that the user knows."""
+    try:
+        yield
+    except SolorlError as error:
+        raise type(error)(str(error).replace(str(copy), origin)) from None
+
+
+def _sharded_learner() -> type["ShardedLearner"]:
+    """FSDP takes a second to import."""
+    from solorl.backends.ray.fsdp.learner import ShardedLearner
+
+    return ShardedLearner
