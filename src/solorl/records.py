@@ -119,6 +119,10 @@ class Decoding(Record):
     """An update on these samples follows, so their activations are worth keeping."""
     stop_texts: tuple[str, ...] = ()
     """A sample also stops with the token that completes one of these in its own text."""
+    goes_on: bool = False
+    """The next call may continue these samples, so their keys are worth keeping. It then gets no `prompt_logprob`."""
+    earlier: tuple[tuple[Request, ...], ...] = ()
+    """The calls before this one, which a learner that lost their keys makes again if rounding depends on that."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -13,6 +13,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from solorl import progress
 from solorl.engine.head import Head
+from solorl.engine.kept import KeptKeys
 from solorl.engine.kernels.gpu import Adapted
 from solorl.engine.kernels.native.weights import PackedWeight, held_bytes
 from solorl.engine.kernels.sets import Kernels
@@ -152,6 +153,8 @@ class Engine(ABC):
     """Tokens to draw before the host looks at them, which needs a `BurstDecoder`. With 0, it looks at each."""
     graphs = False
     """Whether a burst's steps are replayed as a CUDA graph."""
+    kept: KeptKeys | None = None
+    """Of the last sampling call, if the next may continue it."""
 
     def __init__(self, model: Any, settings: EngineOptions, kernels: Kernels) -> None:
         self.model, self.settings, self.kernels = model, settings, kernels
@@ -188,13 +191,13 @@ class Engine(ABC):
     def forwards(self, sequences: Sequence[Tokens], tape: Tape | None) -> Iterator[Forward]:
         """Forward passes that cover `sequences`. Run a pass's backward pass before asking for the next."""
 
-    def new_tape(self, prompts: Sequence[Tokens], max_tokens: int) -> Tape | None:
-        """A tape for sampling one rollout of each prompt, if this engine can use one of that size."""
+    def new_tape(self, prompts: Sequence[Tokens], max_tokens: int, grows: bool = False) -> Tape | None:
+        """A tape for one rollout of each prompt, if this engine can use one. One that `grows` serves later turns."""
         return None
 
     def weights_changed(self) -> None:
         """Call this after any change to the model's weights."""
-        self._stale = True
+        self._stale, self.kept = True, None
 
     def tensor(self, values: Any) -> Tensor:
         return torch.as_tensor(values, device=self.device)
@@ -209,7 +212,7 @@ class Engine(ABC):
         """Each item's log-probabilities, and the sum of `loss(index, logprobs)`, whose gradient is accumulated."""
         results: list[list[float]] = [[] for _ in items]
         progress.follow(results, "sequences", done=bool)
-        total = 0.0
+        total, self.kept = 0.0, None  # its memory is needed
         with torch.set_grad_enabled(loss is not None), _fixed_order() if loss and self.ordered else nullcontext():
             for indices, hidden, paths in self.forwards([item.inputs for item in items], tape):
                 counts = [len(items[index].targets) for index in indices]

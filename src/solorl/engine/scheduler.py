@@ -2,9 +2,10 @@
 
 from collections import deque
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from itertools import groupby
-from typing import cast
+from typing import Protocol, cast
 
 import numpy as np
 import torch
@@ -48,6 +49,11 @@ class _Sequence:
 Row = list[_Sequence]
 
 
+class KeepingDecoder(Decoder, Protocol):
+    def keep(self, sequences: Sequence[tuple[int, Tokens]]) -> None:
+        """Keep for a later call the keys of each sequence, with which the row of that number begins."""
+
+
 @torch.no_grad()
 def generate(
     engine: Engine,
@@ -57,10 +63,12 @@ def generate(
     tape: Tape | None = None,
     forced: Sequence[Tokens] | None = None,
     should_stop: Stopper = None,
+    keeping: Callable[..., AbstractContextManager[Decoder]] | None = None,
 ) -> list[Sample]:
     """Sample each request, recording activations on `tape`. `should_stop` sees a rollout's ids after every token.
 
     With `forced`, each rollout is given those ids, so that decoding can be checked on chosen tokens.
+    `keeping` takes the place of `engine.decoder`, and opens a `KeepingDecoder`.
     """
     if not requests:
         return []
@@ -70,7 +78,8 @@ def generate(
     ]
     progress.follow(rollouts, "rollouts", done=lambda r: r.stop_reason, tokens=lambda r: len(r.tokens))
     groups = [list(group) for _, group in groupby(sorted(rollouts, key=_prompt), _prompt)]
-    with engine.decoder([group[0].prompt for group in groups], len(rollouts), decoding.max_tokens, tape) as decoder:
+    prompts = [group[0].prompt for group in groups]
+    with (keeping or engine.decoder)(prompts, len(rollouts), decoding.max_tokens, tape) as decoder:
         size = decoder.capacity
         waiting = deque(group[start : start + size] for group in groups for start in range(0, len(group), size))
         rows: list[Row] = []
@@ -82,13 +91,23 @@ def generate(
             assert hidden is not None
             _grow(engine, rows, hidden, decoding, should_stop)
             if engine.burst and not tape and not forced:
+                if keeping:
+                    _keep_ended(decoder, rows)
                 rows = _grow_in_burst(engine, cast(BurstDecoder, decoder), rows, decoding, should_stop)
+            if keeping:
+                _keep_ended(decoder, rows)
             parents, rows = _branch(rows)
             hidden = decoder.advance(parents, [row[0].tokens[-1] for row in rows])
     return [
         Sample(tuple(r.tokens), tuple(r.logprobs), r.stop_reason or "length", Features(r.prompt_logprob, (*r.states,)))
         for r in rollouts
     ]
+
+
+def _keep_ended(decoder: Decoder, rows: list[Row]) -> None:
+    """A rollout's last token has no keys yet."""
+    ended = [(place, (*r.prompt, *r.tokens[:-1])) for place, row in enumerate(rows) for r in row if r.stop_reason]
+    cast(KeepingDecoder, decoder).keep(ended)
 
 
 def _prompt(rollout: _Sequence) -> Tokens:

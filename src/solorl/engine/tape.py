@@ -33,6 +33,10 @@ class Tape:
         self.rows += 1
         return ROOT if self.overflowed else self._children.setdefault((parent, token), self.rows - 1)
 
+    def find(self, parent: int, token: int) -> int:
+        """What `note` returned for a row that is not computed again."""
+        return self._children.get((parent, token), ROOT)
+
     def record(self, module: Hashable, output: Tensor) -> None:
         """output: [rows, width], which follow those `written`. The engine counts them after the last module."""
         room = self._blocks[module][self.written : self.written + len(output)]

@@ -1,5 +1,6 @@
 """Token sequences as a tree, in which each distinct prefix is one node."""
 
+from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -25,6 +26,17 @@ def _in_order(sequences: Sequence[Tokens]) -> Iterator[tuple[int, int]]:
     for index in sorted(range(len(sequences)), key=sequences.__getitem__):
         yield index, common_length(previous, sequences[index])
         previous = sequences[index]
+
+
+def continued(earlier: Sequence[Tokens], sequences: Sequence[Tokens]) -> list[int]:
+    """For each sequence, the index of the longest of `earlier` that it begins with, or -1."""
+    order, found = sorted(range(len(sequences)), key=sequences.__getitem__), [-1] * len(sequences)
+    for index in sorted(range(len(earlier)), key=lambda index: len(earlier[index])):
+        start = earlier[index]
+        place = bisect_left(order, start, key=sequences.__getitem__)
+        while place < len(order) and sequences[order[place]][: len(start)] == start:
+            found[order[place]], place = index, place + 1
+    return found
 
 
 def count_nodes(sequences: Sequence[Tokens]) -> int:

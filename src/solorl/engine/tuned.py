@@ -59,7 +59,9 @@ class TunedEngine(Engine):
         self._before = {layer: before for before, layer in pairwise(self.layers)}
         self._activations = ActivationPool(self._tape_widths())
         # Such rotary scaling depends on the furthest position in a pass, which the host must be asked for.
-        rescales = any(kind in str(getattr(config, "rope_parameters", "")) for kind in ("dynamic", "longrope"))
+        self.rescales = rescales = any(
+            kind in str(getattr(config, "rope_parameters", "")) for kind in ("dynamic", "longrope")
+        )
         alike = kernels.native and not rescales and all(map(rounds_rows_alike, self.layers))
         self.batch_invariant = alike and bool(self.projections)
         """Whether a token's activations have the same bits however they are come by, so that a tape is a mere cache."""
@@ -73,7 +75,7 @@ class TunedEngine(Engine):
         widths: dict[Hashable, int] = {each: sum(each.widths) for each in self.projections if not each.final}
         return widths | dict.fromkeys(self.layers, self.model.config.hidden_size)
 
-    def new_tape(self, prompts: Sequence[Tokens], max_tokens: int) -> Tape | None:
+    def new_tape(self, prompts: Sequence[Tokens], max_tokens: int, grows: bool = False) -> Tape | None:
         """Keeps layers' outputs for every token, and the far wider projections' for as many as memory allows."""
         if not self.batch_invariant or not self.settings.reuse_activations or not prompts:
             return None
@@ -89,7 +91,7 @@ class TunedEngine(Engine):
         if expected > longest:
             return None
         length = sum(map(len, prompts)) // len(prompts) + max_tokens
-        return self._tape(min(longest, nodes + sampled), expected, length)
+        return self._tape(longest if grows else min(longest, nodes + sampled), expected, length)
 
     def _tape(self, capacity: int, expected: int, length: int) -> Tape:
         allowed = self._allowance(length)
@@ -171,16 +173,25 @@ class TunedEngine(Engine):
         return Forward(indices, self.run(tree.tokens, tree.positions, self.kernels.attention(tree)), tree.paths)
 
     @contextmanager
-    def decoder(self, prompts: list[Tokens], rollouts: int, max_tokens: int, tape: Tape | None) -> Iterator[Decoder]:
+    def decoder(
+        self,
+        prompts: list[Tokens],
+        rollouts: int,
+        max_tokens: int,
+        tape: Tape | None,
+        kind: Any = None,
+        share: float = 1,
+    ) -> Iterator[Decoder]:
+        """`kind` makes a subclass of `TreeDecoder`, which takes that `share` of the memory."""
         shared = min(common_length(prompts[0], prompts[-1]), min(map(len, prompts)) - 1)
         rest = max(map(len, prompts)) - shared
         row_bytes = (rest + max_tokens) * self.cache_bytes
-        capacity = max(1, min(rollouts, self.budget.rows, int(self.budget.memory / row_bytes)))
+        capacity = max(1, min(rollouts, self.budget.rows, int(share * self.budget.memory / row_bytes)))
         with self._patched(tape), torch.inference_mode():
-            yield _TreeDecoder(self, CacheShape(capacity, shared, rest, max_tokens, self.device), tape)
+            yield (kind or TreeDecoder)(self, CacheShape(capacity, shared, rest, max_tokens, self.device), tape)
 
 
-class _TreeDecoder:
+class TreeDecoder:
     continuous = True
 
     def __init__(self, engine: TunedEngine, room: CacheShape, tape: Tape | None) -> None:

@@ -31,10 +31,10 @@ from solorl.backends.local.wide import WideWeights
 from solorl.backends.protocol import Decoding, Request, Sample, Status, Update, UpdateResult
 from solorl.backends.settings import Blueprint
 from solorl.backends.stop_strings import StopStrings
+from solorl.engine import turns
 from solorl.engine.attempts import within_means
 from solorl.engine.base import Engine, Scored
 from solorl.engine.kernels.native.weights import pack_frozen
-from solorl.engine.scheduler import generate
 from solorl.engine.selection import choose_engine
 from solorl.engine.tape import Tape
 from solorl.errors import BackendError
@@ -80,10 +80,7 @@ class LocalLearner:
 
         def attempt() -> list[Sample]:
             self._tape = None  # so that its memory is lent again
-            prompts = [request.prompt_ids for request in requests]
-            tape = self.engine.new_tape(prompts, decoding.max_tokens) if decoding.for_update else None
-            samples = generate(self.engine, requests, decoding, tape=tape, should_stop=should_stop)
-            self._tape = tape
+            samples, self._tape = turns.sample(self.engine, requests, decoding, should_stop)
             return samples
 
         return within_means(self.engine, attempt, sampling=True)

@@ -98,7 +98,7 @@ class TreeAttention:
         if query.device.type in _STACKING and cap is None:
             return self._stacked(query, key, value, scale, window)
         if window not in self._plans:
-            keys, visible = zip(*self._blocks(min(max(self.depth // 4, 64), 256), window), strict=True)
+            keys, visible = zip(*self.blocks(min(max(self.depth // 4, 64), 256), window), strict=True)
             masks = [additive(torch.as_tensor(each, device=query.device), query.dtype) for each in visible]
             self._plans[window] = torch.as_tensor(np.concatenate(keys), device=query.device), masks
         nodes, masks = self._plans[window]
@@ -108,7 +108,7 @@ class TreeAttention:
         blocks = zip(query.split(sizes, 2), keys, values, masks, strict=True)
         return torch.cat([_attend(*block, scale, cap).transpose(1, 2) for block in blocks], 1)
 
-    def _blocks(self, size: int, window: int | None) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    def blocks(self, size: int, window: int | None) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """Each block's keys, and which of them its queries see."""
         tree = self.tree
         for first in range(self.start, self.stop, size):
@@ -125,7 +125,7 @@ class TreeAttention:
         (_, heads, count, width), groups = query.shape, key.shape[1]
         size = min(max(self.depth // 2, 128), 2048, count)
         if window not in self._plans:
-            nodes, visible = _padded(list(self._blocks(size, window)), self.stop)
+            nodes, visible = _padded(list(self.blocks(size, window)), self.stop)
             mask = additive(torch.as_tensor(visible, device=query.device), query.dtype).repeat(1, heads // groups, 1)
             self._plans[window] = torch.as_tensor(nodes.ravel(), device=query.device), [mask[:, None]]
         nodes, (mask,) = self._plans[window]

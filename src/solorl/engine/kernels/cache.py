@@ -1,6 +1,6 @@
 """Keys and values for decoding, in three tiers, so that a shared prefix is stored and read once."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from solorl.engine.kernels.attention import Attend, TreeAttention, additive, attend_in_part
+from solorl.engine.kernels.branches import BranchAttention
 from solorl.engine.tree import TokenTree
 
 _FIRST_ROOM = 16
@@ -34,6 +35,14 @@ class Cache(Attend, Protocol):
 
         The pieces start after the shared prefix, if that is known.
         """
+
+    def resume(
+        self, tree: TokenTree, first: int, known: np.ndarray, layers: Iterable[Tensor], pieces: list[np.ndarray]
+    ) -> Iterator[Attend]:
+        """As `prefill`, from the node `first`. Each is in a piece, or `known` and in `layers`, as `read` gives."""
+
+    def read(self, rows: np.ndarray, positions: np.ndarray) -> Iterator[Tensor]:
+        """For each layer, the keys and values of those tokens: [kv heads, tokens, 2, size]."""
 
     def branch(self, parents: np.ndarray) -> None:
         """Make row i a copy of the row `parents[i]`."""
@@ -66,6 +75,32 @@ class DecodeCache:
         for piece in pieces:
             yield TreeAttention(tree, piece.start, piece.stop, pool)
         self._add_prompts(pool, tree.paths)
+
+    def resume(
+        self, tree: TokenTree, first: int, known: np.ndarray, layers: Iterable[Tensor], pieces: list[np.ndarray]
+    ) -> Iterator[Attend]:
+        pool, nodes = {}, self._tensor(known)
+        for layer, states in enumerate(layers):
+            pool[layer] = states.new_empty(2, len(states), len(tree), states.shape[3])
+            pool[layer].index_copy_(2, nodes, states.permute(2, 0, 1, 3))
+            if first:
+                pool[layer][:, :, :first] = self.shared[layer]
+        for piece in pieces:
+            yield BranchAttention(tree, piece, pool)
+        self._add_prompts(pool, tree.paths)
+
+    def read(self, rows: np.ndarray, positions: np.ndarray) -> Iterator[Tensor]:
+        prompts = self.row_prompts[rows]
+        in_prompt = positions - self.shared_length
+        in_own = in_prompt - self.prompt_lengths[prompts]
+        tiers = (in_prompt >= 0).astype(int) + (in_own >= 0)
+        places = np.stack([(0 * rows, positions), (prompts, in_prompt), (rows, in_own)])
+        wanted = {tier: self._tensor(places[tier][:, tiers == tier]) for tier in np.unique(tiers)}
+        order = self._tensor(tiers.argsort(kind="stable").argsort())
+        for layer, shared in self.shared.items():
+            states = shared[:, None], self.prompts[layer], self.own[layer]
+            parts = [states[tier][:, sets, :, tokens] for tier, (sets, tokens) in wanted.items()]
+            yield (torch.cat(parts)[order] if len(parts) > 1 else parts[0]).permute(2, 0, 1, 3)
 
     def _add_prompts(self, pool: dict[int, Tensor], paths: list[np.ndarray]) -> None:
         """Add a row for each prompt, whose nodes are `paths[i]` in a prefill's pool. Empties the pool."""

@@ -12,6 +12,7 @@ from typing import Any
 from solorl import plugins
 from solorl.errors import InputError, RewardError
 from solorl.records import Reply
+from solorl.tasks import logged
 from solorl.tasks.rewards.terms import Outcome, Progress
 
 logger = logging.getLogger(__name__)
@@ -60,7 +61,7 @@ class UserFunction:
             "completions": [_completion(reply) for reply in replies],
             "completion_ids": [list(reply.sampled_ids) for reply in replies],
         }
-        extras = {"trainer_state": progress, "log_extra": _discard, "log_metric": _discard}
+        extras = {"trainer_state": progress, "log_extra": _discard, "log_metric": logged.recorder()}
         for key in self._required:
             if key not in given and key not in extras:
                 raise RewardError(
@@ -130,4 +131,4 @@ def _completion(reply: Reply) -> Any:
 
 
 def _discard(*args: Any, **kwargs: Any) -> None:
-    """Stands for TRL's logging hooks, so that functions which call them run unchanged."""
+    """Stands for TRL's `log_extra`, so that functions which call it run unchanged."""

@@ -1,6 +1,6 @@
 """Keys and values for decoding, with one entry for each distinct prefix. Nothing is copied when rows branch or end."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 import torch
@@ -51,14 +51,39 @@ class NodeCache:
         self._rows = rows
 
     def prefill(self, tree: TokenTree, pieces: list[slice]) -> Iterator[Attend]:
-        nodes = list(range(pieces[0].start))
+        return self._attending(self._join(tree, pieces[0].start), pieces)
+
+    def resume(
+        self, tree: TokenTree, first: int, known: np.ndarray, layers: Iterable[Tensor], pieces: list[np.ndarray]
+    ) -> Iterator[Attend]:
+        nodes = self._join(tree, first)
+        for layer, states in enumerate(layers):
+            pool = self.pools(layer + 1, len(states), states.shape[3])[layer]
+            pool.index_copy_(1, torch.as_tensor(nodes[known]), states)
+        return self._attending(nodes, pieces)
+
+    def read(self, rows: np.ndarray, positions: np.ndarray) -> Iterator[Tensor]:
+        distinct, which = np.unique(rows, return_inverse=True)
+        ancestors = [self._rows[distinct]]
+        distances = self._positions[ancestors[0]][which] - positions
+        for _ in range(distances.max()):
+            ancestors.append(self._parents[ancestors[-1].clip(0)])
+        nodes = torch.as_tensor(np.stack(ancestors)[distances, which])
+        return (pool.index_select(1, nodes) for pool in self._pools)
+
+    def _join(self, tree: TokenTree, first: int) -> np.ndarray:
+        """Add a row for each of the tree's sequences. Returns where its nodes are."""
+        nodes = list(range(first))
         for parent in tree.parents[len(nodes) :].tolist():
             nodes.append(self._add(nodes[parent] if parent >= 0 else -1))
         self._seat(np.concatenate([self._rows, [nodes[path[-1]] for path in tree.paths]]))
         self._row_prompts = np.concatenate([self._row_prompts, self._admitted + np.arange(len(tree.paths))])
         self._admitted += len(tree.paths)
+        return np.array(nodes)
+
+    def _attending(self, nodes: np.ndarray, pieces: Sequence[slice | np.ndarray]) -> Iterator[Attend]:
         for piece in pieces:
-            queries = np.array(nodes[piece])
+            queries = nodes[piece]
             self.index = TreeIndex(np.arange(len(queries)), queries, self._parents, self._positions)
             yield self
 
