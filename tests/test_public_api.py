@@ -83,6 +83,8 @@ KEYS = {
     "sampler": "type base_url lag folder concurrency tolerance",
     "evaluation": "every samples by keep_best patience",
     "budget": "unit amount",
+    "warm_start": "data completion_column epochs batch_size lr decay",
+    "teacher": "name revision trust_remote_code weight device",
     "experiment": "seeds max_seeds control margin alpha metric method bounds contrasts preflight",
 }
 

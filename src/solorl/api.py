@@ -35,7 +35,7 @@ from solorl.training.evaluate import evaluate_weights
 from solorl.training.events import Event, Watcher
 from solorl.training.export import export_run, summary_at, to_export
 from solorl.training.run import Context, train_run
-from solorl.training.setup import Setup
+from solorl.training.setup import Setup, introduce
 from solorl.training.starts import Starts
 from solorl.training.stopping import Stop
 from solorl.training.stored_recipes import recipe_to_evaluate
@@ -214,9 +214,7 @@ def _fixed(out: Folder) -> Path:
 
 
 def _noted(setup: Setup) -> Setup:
-    logger.info("%s", setup.task.introduction())
-    for note in setup.task.notes:
-        logger.warning(note)
+    introduce([setup])
     return setup
 
 

@@ -70,7 +70,7 @@ class Blueprint:
     optimizer: OptimizerSettings
     seed: int
     weights: str | None = None
-    """Exported weights to evaluate in place of the model's own."""
+    """Exported weights to evaluate, or to start training from, in place of the model's own."""
     longest: int = 0
     """The tokens of the longest prompt and reply, where that is known."""
     trains: bool = True

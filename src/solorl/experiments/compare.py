@@ -35,7 +35,7 @@ def run_experiment(recipe: Recipe, folder: Path, context: Context) -> dict[str, 
     stored = folders.inspect(folder, "experiment")
     with progress.phase("reading the task and the model's files"):
         plan = make_plan(recipe)
-    introduce([setups[0].task for setups in plan.setups.values()])
+    introduce([setups[0] for setups in plan.setups.values()])
     # Without the lock, so that a finished experiment is left as it is, and can be read-only.
     verdict = durable.read_derived(folder / layout.VERDICT)
     if verdict and _is_done(folder, plan, stored, _survey(plan.runs(folder), context)) and verdict == judge(folder):

@@ -108,14 +108,15 @@ class _Run:
         self.unit, self.amount = SPENT[terms["budget"]["unit"]], terms["budget"]["amount"]
         self._ungraded: set[str] = set()
         self.summary = durable.read_derived(folder / layout.SUMMARY)
-        if self.summary.get(self.unit, 0) < self.amount:
+        self.warmed_only = self.summary.get("steps") == 0 and self.arm in terms.get("warmed_only", ())
+        if not self.summary or (self.summary[self.unit] < self.amount and not self.warmed_only):
             raise RunError(f"{folder} is not complete, so there is no verdict. Run `solorl compare` again to finish.")
 
     def scores(self) -> Scores:
         """The plan has checked that the arms share their items and grader, so no evaluator's id is passed on."""
         path = self.folder / layout.EVALUATION
         final = self._values(path, "Remove it, and run the same `solorl compare`.")
-        values = self._areas(final) if self.terms["metric"] == "area" else final
+        values = self._areas(final) if self.terms["metric"] == "area" and not self.warmed_only else final
         return Scores(str(path), values, ungraded=frozenset(self._ungraded))
 
     def _values(self, path: Path, way_out: str) -> dict[str, float]:

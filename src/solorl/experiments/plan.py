@@ -78,6 +78,8 @@ def make_plan(recipe: Recipe) -> Plan:
     }
     if len(looks := planned_looks(len(given), len(seeds))) > 1:
         terms["looks"] = looks
+    if warmed_only := [arm for arm, runs in setups.items() if not runs[0].recipe.steps]:
+        terms["warmed_only"] = warmed_only
     if settings.metric == "area":
         terms["curves"] = {arm: runs[0].recipe.evaluation.every for arm, runs in setups.items()}
         if flat := [arm for arm in arms if not terms["curves"][arm]]:
@@ -137,12 +139,17 @@ def _budget(recipe: Recipe) -> BudgetSettings:
     if recipe.budget.amount:
         return recipe.budget
     amounts = {own.steps * own.rollouts for own in (arm_recipe(recipe, arm, recipe.seed) for arm in recipe.arms)}
-    return BudgetSettings(amount=amounts.pop() if len(amounts) == 1 else recipe.steps * recipe.rollouts)
+    amounts = amounts - {0} or amounts
+    return BudgetSettings.model_construct(
+        amount=float(amounts.pop() if len(amounts) == 1 else recipe.steps * recipe.rollouts)
+    )
 
 
 def _on_budget(recipe: Recipe, arm: str, seed: int, budget: BudgetSettings) -> Recipe:
     own, changed = arm_recipe(recipe, arm, seed), {}
-    assert budget.amount
+    assert budget.amount is not None
+    if not own.steps and ("steps" in recipe.arms[arm] or not budget.amount):  # a warm start alone
+        return own.model_copy(update={"budget": BudgetSettings()})
     if budget.unit == "rollouts":
         steps, spare = divmod(int(budget.amount), own.rollouts)
         if spare or ("steps" in recipe.arms[arm] and own.steps != steps):

@@ -14,6 +14,7 @@ from solorl.store import layout
 from solorl.store.formats import FORMATS
 from solorl.training.run import Context, train_run
 from solorl.training.setup import introduce
+from solorl.training.starts import Starts
 
 logger = logging.getLogger(__name__)
 
@@ -25,7 +26,7 @@ def run_sweep(recipe: Recipe, folder: Path, context: Context) -> dict[str, Any]:
     stored = folders.inspect(folder, "sweep")
     with progress.phase("reading the task and the model's files"):
         trials = make_trials(recipe)
-    introduce([trial.setup.task for trial in trials])
+    introduce([trial.setup for trial in trials])
     plan = _plan(recipe, trials, stored, folder)
     # Without the lock, so that a finished sweep is left as it is, and can be read-only.
     if (result := _result(plan))["best"] and result == durable.read_derived(folder / layout.SWEEP):
@@ -80,8 +81,9 @@ def _train(trial: Trial, share: float, row: Row, folder: Path, context: Context)
     logger.info("%s: %s, to %.3g%% of its length.", trial.name, in_words(trial.settings), 100 * share)
     run = folder / trial.name
     try:
-        summary = train_run(trial.cut_to(share), run, context)
-        if durable.read_rows(run / layout.METRICS)[-1]["nonfinite_updates"]:
+        warmed = Starts(folder / layout.STARTS, context.stop).of(trial.setup) if trial.setup.warm_start else None
+        summary = train_run(trial.cut_to(share), run, context, warmed)
+        if any(row["nonfinite_updates"] for row in durable.read_rows(run / layout.METRICS)[-1:]):
             raise Diverged(f"The loss or gradient was not finite in step {summary['steps']}.")
     except Diverged as error:
         logger.warning("%s diverged, and the sweep goes on without it. %s", trial.name, error)

@@ -3,6 +3,7 @@
 import logging
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -45,14 +46,14 @@ def preflight(setups: Mapping[str, Sequence[Setup]], starts: Starts, stop: Stop,
     firsts: dict[str, tuple[list[Datum], np.ndarray]] = {}
     saving_checked: list[Any] = []
     for arm, (setup, *others) in setups.items():
-        recipe, start = setup.recipe, starts.of(setup)
+        recipe, (blueprint, start) = setup.recipe, starts.checkpoint(setup)
         with (
             progress.phase(f"preflight of {arm}", counted=False),
             tempfile.TemporaryDirectory(prefix="solorl-preflight-") as scratch,
         ):
             journal = Journal(Path(scratch))
-            session = run_session(setup, stop, journal, start, lambda restore: None)
-            with closing(session):
+            session = run_session(setup, stop, journal, start, lambda restore: None, blueprint=blueprint)
+            with closing(session), setup.teacher.opened(stop) if setup.teacher else nullcontext() as teacher:
                 found = list(pilot.check_grader(setup))
                 numerics = Numerics(setup, session, firsts.get(setup.start_id, (None,))[0])
                 found += [*_check_start(numerics, firsts), numerics.agreement(), *numerics.loss()]
@@ -61,12 +62,14 @@ def preflight(setups: Mapping[str, Sequence[Setup]], starts: Starts, stop: Stop,
                     saving_checked.append(alike)
                     found += numerics.saved_state(Path(scratch) / "saved")
                 session.call(lambda learner: learner.load(start))  # noqa: B023
-                loop, rows = Loop(RolloutSource(setup, journal, session), journal, session), []
+                loop, rows = Loop(RolloutSource(setup, journal, session, teacher), journal, session), []
                 for step in range(1, 2 if short else PILOT_STEPS + 1):
                     stop.check()
                     rows.append(loop.step(step)["metrics"])
             batches = [journal.batch(row["step"]) for row in rows]
         found += [*pilot.check_advantages(setup, batches[0]), *pilot.check_steps(setup, batches, rows)]
+        if setup.teacher or not recipe.steps:  # it learns from something else than rewards
+            found = [check for check in found if check.name not in ("advantages", "rewards vary")]
         checks += [_labelled(check, arm, short) for check in found]
         seconds[arm] = pilot.estimate_seconds(setup, rows) * (1 + len(others))
     for check in checks:

@@ -25,6 +25,8 @@ LATER_KEYS: dict[str, Any] = {
 At that value a key is left out of the identity, and an identity that lacks the key has that value. A key's default
 may change, but its value here never does.
 """
+LATER_KEYS |= {"warm_start.data": None, "warm_start.epochs": 1, "warm_start.batch_size": 8, "warm_start.lr": 1e-4}
+LATER_KEYS |= {"warm_start.decay": "none", "teacher.name": None, "teacher.weight": 1.0}
 UNHASHED_KEYS: frozenset[str] = frozenset(
     {
 <<<<<<< Updated upstream
@@ -56,6 +58,10 @@ UNHASHED_KEYS: frozenset[str] = frozenset(
         "task.template",
         "task.validation",
         "task.validation_size",
+        "teacher.device",
+        "teacher.revision",
+        "teacher.trust_remote_code",
+        "warm_start.completion_column",
     }
 )
 """The keys since 0.1.0 that change no result, or do so only through something that is hashed, such as the problems."""

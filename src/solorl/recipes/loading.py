@@ -199,7 +199,7 @@ def _inherited(name: str, table: Table, kind: Any) -> Table:
 
 def _anchored(value: Any, folder: Path, keys: tuple[str, ...] = ()) -> Any:
     """Make the paths in a table absolute."""
-    is_data = keys[-2:] in (("task", "train"), ("task", "eval"), ("task", "validation"))
+    is_data = keys[-2:] in (("task", "train"), ("task", "eval"), ("task", "validation"), ("warm_start", "data"))
     is_data |= keys[-3:-1] == ("task", "eval_sets")
     if keys == ("sweep",) and isinstance(value, dict):
         return {key: _each_anchored(values, folder, key) for key, values in _dotted(value).items()}
@@ -217,7 +217,8 @@ def _anchored(value: Any, folder: Path, keys: tuple[str, ...] = ()) -> Any:
         return os.path.normpath(folder / os.path.expanduser(text))  # noqa: PTH111
     if text and keys[-2:] == ("sampler", "folder"):
         return os.path.normpath(folder / os.path.expanduser(text))  # noqa: PTH111
-    if not text or not (is_data or keys[-2:] in (("model", "name"), ("model", "adapter"), ("model", "tokenizer"))):
+    is_model = keys[-2:] in (("model", "name"), ("model", "adapter"), ("model", "tokenizer"), ("teacher", "name"))
+    if not text or not (is_data or is_model):
         return value
     path = folder / os.path.expanduser(text)  # noqa: PTH111
     remote = not text.startswith((".", "~", "/"))
@@ -257,9 +258,8 @@ def _explain(detail: Any) -> str:
     if detail["type"] == "value_error":
         return f"{key + ': ' if key else ''}{str(detail['ctx']['error']).rstrip('.')}."
     if detail["type"] == "model_type":
-        inner = (
-            "name" if key in ("model", "task") else "type" if key in (*TYPED, "loss", "optimizer", "sampler") else "KEY"
-        )
+        first_keys = dict.fromkeys((*TYPED, "loss", "optimizer", "sampler"), "type") | {"warm_start": "data"}
+        inner = "name" if key in ("model", "task", "teacher") else first_keys.get(key, "KEY")
         return f"{key} is a table, not {detail['input']!r:.60}. Set {key}.{inner}."
     return f"{key} is {detail['input']!r:.60}. {detail['msg']}."
 

@@ -17,6 +17,7 @@ from solorl.backends.settings import BackendSettings, OptimizerSettings
 from solorl.backends.vllm.settings import SamplerSettings
 from solorl.models.settings import ModelSettings
 from solorl.recipes import limits
+from solorl.recipes.teaching import TeacherSettings, WarmStartSettings
 from solorl.settings import UNREAD_LINE_BREAK, Settings, intact_text
 from solorl.tasks.settings import TaskSettings
 
@@ -25,6 +26,7 @@ TYPED: dict[str, dict[str, Any]] = {"baseline": BASELINES, "curriculum": CURRICU
 MANY_RUNS = ("arms", "experiment", "sweep")
 """The tables that are no part of one run."""
 _OWN: dict[str, Any] = {"baseline": OwnBaselineSettings, "curriculum": OwnCurriculumSettings}
+_SOURCES = ("train", "eval", "validation", "data")
 _SEEDS = 2**63
 _MOST_STOPS, _LONGEST_STOP = 64, 256
 _ARM_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.=+-]{0,63}")
@@ -138,8 +140,8 @@ class Recipe(Settings):
 
     seed: int = Field(0, ge=0, lt=_SEEDS)
     """Decides the adapter's start, the order of problems and every sample."""
-    steps: int = Field(40, ge=1)
-    """Steps to train. Raising it extends a finished run."""
+    steps: int = Field(40, ge=0)
+    """Steps of RL, or 0 for a warm start alone. Raising it extends a finished run."""
     epochs: float | None = Field(None, gt=0, le=10**6)
     """In place of `steps`: as many as draw each training problem this often."""
     rollouts: int = Field(64, ge=1)
@@ -161,6 +163,8 @@ class Recipe(Settings):
 
     model: ModelSettings
     task: TaskSettings
+    warm_start: WarmStartSettings = Field(default_factory=WarmStartSettings)
+    teacher: TeacherSettings = Field(default_factory=TeacherSettings)
     sampling: SamplingSettings = Field(default_factory=SamplingSettings)
     baseline: BaselineSettings = Field(default={}, validate_default=True)
     curriculum: CurriculumSettings = Field(default={}, validate_default=True)
@@ -219,6 +223,10 @@ class Recipe(Settings):
             raise ValueError("epochs stands in place of steps. Remove one of them")
         if self.optimizer.warmup_ratio and self.optimizer.warmup_steps:
             raise ValueError("optimizer.warmup_ratio stands in place of optimizer.warmup_steps. Remove one of them")
+        if not (self.steps or self.warm_start.on or self.arms or self.sweep):
+            raise ValueError("steps is 0, and there is no warm_start.data, so nothing would train. Give at least 1")
+        if self.curriculum.drop_uniform_groups and self.teacher.on and not self.task.rewards:
+            raise ValueError("curriculum.drop_uniform_groups without task.rewards drops everything. Remove it")
         if self.rollouts % self.group_size:
             raise ValueError(f"rollouts = {self.rollouts} is no multiple of group_size = {self.group_size}. Change one")
         if self.group_size == 1 and self.baseline.type == "group":
@@ -259,7 +267,7 @@ def plain(value: Any, key: str = "") -> Any:
         items = dict(value).items()
         return {str(name): plain(item, "eval" if key == "eval_sets" else name) for name, item in items}
     if isinstance(value, list | tuple):
-        in_memory = key in ("train", "eval", "validation") and not all(isinstance(item, str | Path) for item in value)
+        in_memory = key in _SOURCES and not all(isinstance(item, str | Path) for item in value)
         return f"<{len(value)} rows>" if in_memory else [plain(item) for item in value]
     if isinstance(value, Path):
         return str(value)

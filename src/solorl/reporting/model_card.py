@@ -35,7 +35,7 @@ _PLAIN = '    inputs = tokenizer(question + "\\n", return_tensors="pt")'
 
 def model_card(run: RunFiles, tokenizer: Any, has_code: bool) -> str:
     """`has_code` says that the model's folder holds its architecture, which transformers lacks."""
-    recipe, summary = run.manifest["recipe"], run.summary
+    recipe = run.manifest["recipe"]
     base, rank = short_name(recipe["model"]["name"]), recipe["model"]["lora_rank"]
     on_hub = base == recipe["model"]["name"]
     front = ["library_name: transformers", "pipeline_tag: text-generation", "tags: [solorl, reinforcement-learning]"]
@@ -46,8 +46,7 @@ def model_card(run: RunFiles, tokenizer: Any, has_code: bool) -> str:
     parts = [
         "\n".join(["---", *front, *[f"base_model: {json.dumps(base)}"] * on_hub, "---"]),
         f"# {_code(base)}, trained on {_code(task_name(recipe))}",
-        f"Reinforcement learning with solorl: {summary['steps']:,} steps and {summary['rollouts']:,} rollouts on "
-        f"{summary['distinct_problems']:,} problems. {how}. The base model's licence applies.",
+        f"{_training(run)}. {how}. The base model's licence applies.",
         "## How to prompt it",
         *_usage(run, tokenizer, has_code),
         "## Evaluation",
@@ -58,6 +57,22 @@ def model_card(run: RunFiles, tokenizer: Any, has_code: bool) -> str:
         _fenced(as_toml({key: value for key, value in recipe.items() if key != "trackers"}), "toml"),
     ]
     return "\n\n".join(parts) + "\n"
+
+
+def _training(run: RunFiles) -> str:
+    summary, parts = run.summary, run.manifest["identity_parts"]
+    method = "Reinforcement learning"
+    if "teacher.name" in parts:
+        method = f"On-policy distillation from {_code(short_name(run.manifest['recipe']['teacher']['name']))}"
+    spent = (
+        f"{summary['steps']:,} steps and {summary['rollouts']:,} rollouts on {summary['distinct_problems']:,} problems"
+    )
+    stages = (
+        [f"Supervised training on {warm['demonstrations']:,} demonstrations"]
+        if (warm := summary.get("warm_start"))
+        else []
+    )
+    return ". ".join(stages + [f"{method} with solorl: {spent}"] * bool(summary["steps"]))
 
 
 def _evaluation(run: RunFiles) -> list[str]:

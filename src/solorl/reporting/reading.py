@@ -133,7 +133,7 @@ def _read_planned(folder: Path, arm: str, seed: int, budget: dict[str, Any] | No
 def _read_run(folder: Path, arm: str, seed: int, budget: dict[str, Any] | None = None) -> RunFiles:
     manifest, summary = read_manifest(folder) or {}, durable.read_derived(folder / layout.SUMMARY)
     final_rows = durable.read_rows(folder / layout.EVALUATION)
-    short = summary and budget and summary[SPENT[budget["unit"]]] < budget["amount"]
+    short = summary.get("steps") and budget and summary[SPENT[budget["unit"]]] < budget["amount"]
     if short or len(final_rows) != summary.get("eval_items"):
         summary, final_rows = {}, []
     rows = durable.read_rows(folder / layout.METRICS)

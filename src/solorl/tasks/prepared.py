@@ -126,11 +126,15 @@ class PreparedTask:
     @property
     def needs_ending(self) -> bool:
         """False where only the start of a reply is graded, so that reaching `max_tokens` does no harm."""
-        return self._task_grades or self.settings.rewards != ["first_integer"]
+        return self._task_grades or self._graders != ["first_integer"]
 
     @property
     def wants_a_box(self) -> bool:
-        return not self._task_grades and any(term in ("math", "think") for term in self.settings.rewards)
+        return not self._task_grades and any(term in ("math", "think") for term in self._graders)
+
+    @property
+    def _graders(self) -> list[Any]:
+        return self.settings.rewards or [self.settings.eval_reward or ""]
 
     def _with_task_grader(self, settings: TaskSettings) -> TaskSettings:
         def grade(completions: list[Any], task_problem: list[Problem]) -> list[float | None]:

@@ -45,6 +45,8 @@ class Conditions:
     """The largest difference between rewards that says nothing of a right answer."""
     judged: bool = True
     """Whether a term decides correctness. If none does, a mean score is no accuracy."""
+    taught: bool = False
+    """Whether a teacher gives advantages, whatever the rewards are."""
 
     @classmethod
     def of(cls, setup: Setup) -> "Conditions":
@@ -60,6 +62,7 @@ class Conditions:
             recipe.baseline.type == "group",
             slight,
             task.rewards.judged,
+            recipe.teacher.on,
         )
 
 
@@ -152,7 +155,7 @@ class Diagnosis:
     def _no_advantage(self, ended: bool) -> str | None:
         """It goes by rewards, since a baseline from other prompts gives equal rewards small advantages, and not 0."""
         conditions, rollouts = self.conditions, [rollout for step in self._steps for rollout in step.graded]
-        if not rollouts:
+        if not rollouts or conditions.taught:
             return None
         gaps = [gap for peers in _split(rollouts, self._peers) for gap in _gaps_from_the_usual(peers)]
         standing_out, worth = sum(gap > conditions.slight_reward for gap in gaps), _worth(rollouts)
@@ -199,7 +202,7 @@ class Diagnosis:
         return f"{figure}. {advice}"
 
     def _ungraded(self) -> str | None:
-        if not (ungraded := sum(step.ungraded for step in self._steps)):
+        if self.conditions.taught or not (ungraded := sum(step.ungraded for step in self._steps)):
             return None
         return (
             f"{_part(ungraded, len(self._sampled()), 'rollouts')} got no reward (None) from task.rewards. "

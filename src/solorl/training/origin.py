@@ -9,8 +9,7 @@ from solorl.models import pretrained
 from solorl.models.settings import ModelSettings
 from solorl.recipes.recipe import Recipe
 from solorl.store import layout
-from solorl.store.folder import read_manifest
-from solorl.training.export import finished_run
+from solorl.training.weights import manifest_of, to_start_from
 
 _CONFIG = "adapter_config.json"
 
@@ -18,34 +17,23 @@ _CONFIG = "adapter_config.json"
 def resolved(recipe: Recipe) -> Recipe:
     """With a whole model as `model.name`, and as `model.adapter` the folder of one that fits it, or none."""
     model = recipe.model
-    named, adapter = _weights_of(model.name), model.adapter and _weights_of(model.adapter)
+    named, adapter = to_start_from(model.name), model.adapter and to_start_from(model.adapter)
     changes: dict[str, Any] = {"name": named}
     if (Path(named) / _CONFIG).is_file():
         if adapter and adapter != named:
             raise InputError(f"model.name: {model.name} is an adapter, and so is model.adapter. Name its base model.")
-        adapter, changes["name"] = named, _base_of(Path(named))
+        adapter, changes = named, _base_of(Path(named), model)
     elif adapter and not (Path(adapter) / _CONFIG).is_file():
-        if adapter != named and not _run_of(Path(adapter)):
+        if adapter != named and not manifest_of(Path(adapter)):
             raise InputError(
-                f"model.adapter: there is no {Path(adapter) / _CONFIG}. Give a PEFT adapter's folder or a finished "
+                f"model.adapter: there is no {Path(adapter) / _CONFIG}. Give a PEFT adapter's folder or a "
                 "run's. Fetch one from the hub with `hf download NAME --local-dir FOLDER`."
             )
         adapter, changes["name"] = None, adapter  # a run that trained all weights
     if adapter:
         changes |= _settings_of(Path(adapter), model)
-        _check_base(Path(adapter), changes["name"])
+        _check_base(Path(adapter), changes["name"], changes.get("revision", model.revision))
     return recipe.model_copy(update={"model": model.model_copy(update=changes | {"adapter": adapter})})
-
-
-def _weights_of(name: str) -> str:
-    """A run stands for its `final/`."""
-    if Path(name).is_dir() and not (Path(name) / "config.json").exists() and read_manifest(Path(name)):
-        return str(finished_run(Path(name)) / layout.FINAL)
-    return name
-
-
-def _run_of(weights: Path) -> dict[str, Any] | None:
-    return read_manifest(weights.parent) if weights.name == layout.FINAL else None
 
 
 def _config(adapter: Path) -> dict[str, Any]:
@@ -63,15 +51,16 @@ def _config(adapter: Path) -> dict[str, Any]:
     return config
 
 
-def _base_of(adapter: Path) -> str:
-    run = _run_of(adapter)
+def _base_of(adapter: Path, model: ModelSettings) -> dict[str, Any]:
+    run = manifest_of(adapter)
     base = run["recipe"]["model"]["name"] if run else _config(adapter).get("base_model_name_or_path")
     if not isinstance(base, str) or not base or (Path(base).is_absolute() and not Path(base).exists()):
         raise InputError(
             f"{adapter} is an adapter, and its base model ({base or 'not named'}) is not to be found. "
             "Give the base as model.name, and this folder as model.adapter."
         )
-    return base
+    revision = run and run["recipe"]["model"].get("revision")
+    return {"name": base, "revision": model.revision or revision}
 
 
 def _settings_of(adapter: Path, model: ModelSettings) -> dict[str, Any]:
@@ -90,12 +79,12 @@ def _settings_of(adapter: Path, model: ModelSettings) -> dict[str, Any]:
     return settings
 
 
-def _check_base(adapter: Path, name: str) -> None:
+def _check_base(adapter: Path, name: str, revision: str | None) -> None:
     """On other weights of the same shapes, an adapter would load, and be wrong."""
-    if run := _run_of(adapter):
-        if run["origin"]["digest"] != pretrained.weights_digest(name):
+    if run := manifest_of(adapter):
+        if run["origin"]["digest"] != pretrained.weights_digest(name, revision):
             raise InputError(
-                f"model.adapter: {adapter.parent} was trained on {run['origin']['model']}, and {name} has other "
+                f"model.adapter: {layout.run_around(adapter)} was trained on {run['origin']['model']}, and {name} has other "
                 "weights. Set model.name to the model that it was trained on."
             )
         return

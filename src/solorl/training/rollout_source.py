@@ -26,8 +26,8 @@ from solorl.training.setup import Setup
 
 
 class RolloutSource:
-    def __init__(self, setup: Setup, journal: Journal, session: Session) -> None:
-        self.setup, self.journal, self.session = setup, journal, session
+    def __init__(self, setup: Setup, journal: Journal, session: Session, teacher: Session | None = None) -> None:
+        self.setup, self.journal, self.session, self.teacher = setup, journal, session, teacher
         self.baseline, self.curriculum = setup.new_baseline(), setup.new_curriculum()
         self.memory = self.baseline.memory
         self._state = self.curriculum.state
@@ -35,18 +35,24 @@ class RolloutSource:
         self._last: Batch | None = None
 
     def prepare(self, step: int) -> Batch:
+        if self.teacher:
+            self.teacher.call(lambda learner: None)  # loading is no part of a step's seconds
         recipe, started = self.setup.recipe, time.monotonic()
         early = self._ahead()
         draws = early or self._draw(step, self._state)
         self._ahead = self.session.ahead(partial(self._draw, step + 1, draws.state))
         rollouts, sampler = with_prompt_logprobs(self.setup, self.session, draws.kept), draws.sampler
         advantages, diagnostics = compute_advantages(self.baseline, rollouts)
+        state, taught = dict[str, Any](curriculum=draws.state), dict[str, Any]()
+        if self.setup.teacher and self.teacher:
+            state["teacher_logprobs"], gaps, taught = self.setup.teacher.lesson(self.teacher, rollouts)
+            advantages = [own + gap for own, gap in zip(advantages, gaps, strict=True)]
         datums = make_datums(rollouts, advantages, recipe.loss, initial := self._initial_logprobs(rollouts))
         diagnostics = {**diagnostics, **kl_metrics(rollouts, initial), **draws.reported.means()}
 
         groups = {rollout.group for rollout in rollouts}
         costs = {
-            "computed_tokens": draws.computed_tokens,
+            "computed_tokens": draws.computed_tokens + taught.get("teacher_tokens", 0),
             "sample_seconds": sampler.seconds,
             "grade_seconds": draws.grade_seconds,
             "seconds": time.monotonic() - started + (0 if early else sampler.seconds - sampler.waited_seconds),
@@ -60,8 +66,8 @@ class RolloutSource:
             updates=recipe.loss.updates_per_batch if any(any(datum.advantages) for datum in datums) else 0,
             rollouts=rollouts,
             discarded=[rollout for rollout in draws.spent if rollout.group not in groups],
-            source_state={"curriculum": draws.state},
-            metrics=rollout_metrics(rollouts, draws.spent) | _finite(diagnostics) | costs,
+            source_state=state,
+            metrics=rollout_metrics(rollouts, draws.spent) | _finite(diagnostics) | taught | costs,
             lost_rollouts=sampler.lost_rollouts,
         )
         return with_rate(batch, self._last, self.setup, self.journal)

@@ -24,10 +24,11 @@ from solorl.training.regrading import refuse_other_grades
 from solorl.training.resume import accept_mending, reopen
 from solorl.training.rollout_source import RolloutSource
 from solorl.training.served import run_session
-from solorl.training.session import closing
+from solorl.training.session import Session, closing
 from solorl.training.setup import Setup
 from solorl.training.state import RunState
 from solorl.training.stopping import Stop
+from solorl.training.warming import Warming
 from solorl.training.weights import fill, keep_best
 
 logger = logging.getLogger(__name__)
@@ -50,7 +51,7 @@ class Context:
 
 
 def train_run(setup: Setup, folder: Path, context: Context, start: Path | None = None) -> dict[str, Any]:
-    """Start or resume the run in `folder`, and return its summary. `start` holds saved weights to begin from."""
+    """Start or resume the run in `folder`, and return its summary. `start` is what `Starts.of` gives for it."""
     with progress.phase(run=folder):
         stored = folders.inspect(folder, "run")
         # Without the lock, so that a finished run is left as it is, and can be read-only.
@@ -70,7 +71,13 @@ class Run:
         self.state, self.context = state, context
         self.setup, self.recipe, self.folder = state.setup, state.setup.recipe, state.folder
         self.journal, self.manifest, self.evaluator = state.journal, state.manifest, state.evaluator
-        self.session = run_session(self.setup, context.stop, self.journal, start, self._restored, state.goes_on)
+        warm = self.folder / layout.WARM_START
+        self.warming = Warming(self.setup, warm, context.stop, start) if self.setup.warm_start else None
+        self._untrained = layout.untrained_path(self.folder) if self.warming else evaluation_path(self.folder, 0)
+        blueprint, start = (self.warming.blueprint, None) if self.warming else (self.setup.blueprint, start)
+        self.session = run_session(
+            self.setup, context.stop, self.journal, start, self._restored, state.goes_on, blueprint
+        )
         self.session.checkpoints.kept = self.recipe.keep_checkpoints
         self.conditions = Conditions.of(self.setup)
         self._nonfinite_steps = 0
@@ -78,17 +85,39 @@ class Run:
     def complete(self) -> dict[str, Any]:
         self.state.check_curve()
         refuse_other_grades(self.setup.task, self.folder, self.manifest.data)
+        if self.state.allowed_changes and self.journal.empty:
+            durable.remove_file(layout.untrained_path(self.folder))
         accept_mending(self.state)
         with (
             closing(self.session, lambda status: self._tell("end", status=status)),
             folders.recording_failure(self.folder, self._where),
         ):
-            self._begin()
-            self._train()
+            if self.warming:
+                self._warm_up(self.warming)
+            else:
+                self._begin(self.session)
+            with self.setup.teacher.opened(self.context.stop) if self.setup.teacher else nullcontext() as teacher:
+                self._train(teacher)
             return self._finish()
 
-    def _begin(self) -> None:
-        state, backend = self.state, self._open_backend()
+    def _warm_up(self, warming: Warming) -> None:
+        """Begin, evaluate the model as it came, and train it on the demonstrations."""
+        due = self.journal.empty and len(durable.read_rows(self._untrained)) < len(self.evaluator.problems)
+        if warming.done and not due:
+            self._begin(self.session)
+            warming.complete()
+            return
+        with nullcontext() if warming.shared else self.recipe.backend.held():
+            with closing(Session(self.recipe.backend, self.setup.blueprint, self.context.stop)) as session:
+                self._begin(session)
+                if self.journal.empty:
+                    rows = self._rows(session, self._untrained, self.setup.untrained_id)
+                    name = measure(rows, self.setup.task.rewards.judged)
+                    logger.info("Before the warm start: %s %.3f", name, mean_value(rows))
+            warming.complete()
+
+    def _begin(self, session: Session) -> None:
+        state, backend = self.state, self._open_backend(session)
         reopen(state)
         self.manifest.data = self.manifest.data or new_manifest("run", self.setup.definition, backend)
         self.manifest.follow(self.setup.definition.recipe, backend, self.journal.committed)
@@ -105,20 +134,20 @@ class Run:
         curves = state.sets.curves() | ({"validation": dict(state.validation.scores)} if state.validation else {})
         self._tell("start", recipe=self.recipe.to_json(), backend=backend, side_curves=curves, **reached, **meanings)
 
-    def _open_backend(self) -> dict[str, Any]:
+    def _open_backend(self, session: Session) -> dict[str, Any]:
         """Bad input leaves no folder behind. Any other failure gets a manifest for its record to stand beside."""
         try:
-            return self.session.describe()
+            return session.describe()
         except Exception as error:
             if not self.manifest.data and not isinstance(error, InputError | Stopped):
                 self.manifest.data = new_manifest("run", self.setup.definition, {})
                 self.manifest.write()
             raise
 
-    def _train(self) -> None:
+    def _train(self, teacher: Session | None) -> None:
         self._keep_up()
         diagnosis = Diagnosis(self.conditions, [row["value"] for row in graded(self.state.untrained_rows() or ())])
-        source = RolloutSource(self.setup, self.journal, self.session)
+        source = RolloutSource(self.setup, self.journal, self.session, teacher)
         loop = Loop(source, self.journal, self.session, diagnosis.observe)
         if not self.state.spent():
             self.manifest.raise_format()
@@ -168,18 +197,22 @@ class Run:
 
     def _evaluate(self) -> Rows:
         step, key = self.journal.committed, (self.evaluator.id, self.state.checkpoint_id())
-        path = evaluation_path(self.folder, step)
-        with progress.phase("evaluating"), self.context.evaluating_untrained if step == 0 else nullcontext():
-            if key in self.context.untrained and not path.exists():
-                durable.write_bytes(path, durable.encode_rows(self.context.untrained[key]))
-            rows = self.evaluator.run(self.session, path, key[1], self._evaluating)
-            if step == 0:
-                self.context.untrained[key] = rows
+        rows = self._rows(self.session, evaluation_path(self.folder, step), key[1])
         self._tell_score("evaluated", rows)
         with progress.phase("evaluating"):
             for name, others in self.state.sets.run(self.session, step, key[1], self._evaluating).items():
                 self._tell_score("evaluated_set", others, name=name)
         self._warn(judge_evaluation(rows, self.conditions), shared_by="/".join(key))
+        return rows
+
+    def _rows(self, session: Session, path: Path, checkpoint_id: str) -> Rows:
+        step, key = self.journal.committed, (self.evaluator.id, checkpoint_id)
+        with progress.phase("evaluating"), self.context.evaluating_untrained if step == 0 else nullcontext():
+            if key in self.context.untrained and not path.exists():
+                durable.write_bytes(path, durable.encode_rows(self.context.untrained[key]))
+            rows = self.evaluator.run(session, path, checkpoint_id, self._evaluating)
+            if step == 0:
+                self.context.untrained[key] = rows
         return rows
 
     def _finish(self) -> dict[str, Any]:
@@ -192,13 +225,14 @@ class Run:
         with progress.phase("saving the weights"), durable.write_folder(self.folder / layout.FINAL) as final:
             fill(final, self.session, self.setup.task.chat.tokenizer)
         durable.write_if_changed(self.folder / layout.EVALUATION, durable.encode_rows(rows))
-        before = durable.read_rows(evaluation_path(self.folder, 0))
+        before = durable.read_rows(self._untrained)
         summary = {
             "steps": step,
             **self.state.totals.to_json(),
             "accuracy_before": mean_value(before) if graded(before) else None,
             **self.evaluator.summarize(evaluation_path(self.folder, step), rows, sampled),
             **self.state.side_summary(),
+            **({"warm_start": self.warming.summary()} if self.warming else {}),
             "skipped_rows": self.setup.task.skipped,
             "path": self.manifest.data["backend"].get("path"),
         }

@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 
 from solorl import progress
 from solorl.backends.protocol import Status, UpdateResult
+from solorl.backends.settings import Blueprint
 from solorl.backends.vllm.connection import Connection, ServerLost
 from solorl.backends.vllm.sampler import VllmSampler
 from solorl.errors import BackendError, InputError
@@ -40,11 +41,13 @@ def run_session(
     start: Path | None,
     on_restore: Callable[[dict[str, Any]], None],
     goes_on: Callable[[], bool] = lambda: False,
+    blueprint: Blueprint | None = None,
 ) -> RunSession:
     """`goes_on` says whether another step is likely to follow the one under way."""
+    blueprint = blueprint or setup.blueprint
     if setup.recipe.sampler.type == "learner":
-        return RunSession(setup.recipe.backend, setup.blueprint, stop, journal, start, on_restore)
-    return ServedSession(setup, stop, journal, start, on_restore, goes_on)
+        return RunSession(setup.recipe.backend, blueprint, stop, journal, start, on_restore)
+    return ServedSession(setup, blueprint, stop, journal, start, on_restore, goes_on)
 
 
 class ServedSession(RunSession):
@@ -53,13 +56,14 @@ class ServedSession(RunSession):
     def __init__(
         self,
         setup: Setup,
+        blueprint: Blueprint,
         stop: Stop,
         journal: Journal,
         start: Path | None,
         on_restore: Callable[[dict[str, Any]], None],
         goes_on: Callable[[], bool],
     ) -> None:
-        super().__init__(setup.recipe.backend, setup.blueprint, stop, journal, start, on_restore)
+        super().__init__(setup.recipe.backend, blueprint, stop, journal, start, on_restore)
         self.setup, self.settings, self.goes_on = setup, setup.recipe.sampler, goes_on
         self.lag, self.versions = self.settings.lag, Versions(journal.run)
         connection = Connection(self.settings.base_url, self.settings.concurrency, self.backend.deadline_seconds)

@@ -13,12 +13,15 @@ from solorl.errors import InputError
 from solorl.models import pretrained
 from solorl.recipes.identity import as_json, recipe_identity
 from solorl.recipes.recipe import MANY_RUNS, Recipe
+from solorl.recipes.teaching import TeacherSettings, WarmStartSettings
 from solorl.records import fingerprint
 from solorl.store.manifest import Definition
 from solorl.tasks.prepared import PreparedTask, Prompt
 from solorl.training.episodes import Episode, Limits
 from solorl.training.lengths import in_steps
 from solorl.training.origin import resolved
+from solorl.training.teacher import find_teacher
+from solorl.training.warm_start import find_warm_start
 
 logger = logging.getLogger(__name__)
 
@@ -29,10 +32,12 @@ def prepare_task(recipe: Recipe, needs_validation: bool = False) -> PreparedTask
     return PreparedTask(recipe.task, resolved(recipe).model, recipe.sampling.max_tokens, columns, needs_validation)
 
 
-def introduce(tasks: Sequence[PreparedTask]) -> None:
-    """For a command of many runs: show the first prompt, and give each warning once."""
-    logger.info("%s", tasks[0].introduction())
-    for note in dict.fromkeys(note for task in tasks for note in task.notes):
+def introduce(setups: Sequence["Setup"]) -> None:
+    """Show the first prompt and the first demonstration, and give each warning once."""
+    logger.info("%s", setups[0].task.introduction())
+    for warm_start, task in [(setup.warm_start, setup.task) for setup in setups if setup.warm_start][:1]:
+        logger.info("%s", warm_start.demonstrations.introduction(task.chat.tokenizer))
+    for note in dict.fromkeys(note for setup in setups for note in setup.notes):
         logger.warning(note)
 
 
@@ -73,6 +78,15 @@ class Setup:
             )
         recipe.sampler.check(recipe.backend, self.blueprint, self.decoding)
         recipe.backend.check(self.blueprint, self.decoding)
+        pays = self.task.settings.rewards or self.task.own or getattr(recipe.task, "environment", None)
+        if trains and recipe.steps and not (pays or recipe.teacher.on):
+            raise InputError("task.rewards is empty, so nothing would be learned. Name a reward, or set teacher.name.")
+        self.warm_start = find_warm_start(recipe, self.task) if trains and recipe.warm_start.on else None
+        self.teacher = find_teacher(recipe, self.task, longest) if trains and recipe.teacher.on else None
+        self.notes = [
+            *self.task.notes,
+            *(note for part in (self.warm_start, self.teacher) if part for note in part.notes),
+        ]
         self.code_hashes = codehash.version_in_use()
         self.identity: dict[str, Any] = as_json(self._identity())
 
@@ -91,6 +105,15 @@ class Setup:
 
     @property
     def start_id(self) -> str:
+        """Names the weights before step 1."""
+        if not self.warm_start:
+            return self.untrained_id
+        of_rl = [f"optimizer.{key}" for key in ("lr", "warmup_steps", "decay", "decay_steps")]
+        tables = ("seed", "model.", "warm_start.", "optimizer.", "backend.")
+        return fingerprint({k: v for k, v in self.identity.items() if k.startswith(tables) and k not in of_rl})
+
+    @property
+    def untrained_id(self) -> str:
         """Names the untrained model. A new adapter changes no output, so every seed and rank starts from this one."""
         keys = ("model.name", "model.dtype", "model.tokenizer", "model.chat_template", "backend.type")
         adapter = [self.identity["model.adapter"]] if self.recipe.model.adapter else []
@@ -99,12 +122,17 @@ class Setup:
     @property
     def definition(self) -> Definition:
         recipe = {key: value for key, value in self.recipe.to_json().items() if key not in MANY_RUNS}
-        return Definition(recipe, self.identity, self.code_hashes, self.task.notes)
+        return Definition(recipe, self.identity, self.code_hashes, self.notes)
 
     def _identity(self) -> dict[str, Any]:
         """All that changes a run's results, by recipe key. How long it runs, where, and who watches are left out."""
         recipe, validates = self.recipe, self.recipe.evaluation.validates
-        return recipe_identity(recipe) | {
+        warm_start, teacher = WarmStartSettings(), TeacherSettings()
+        if self.warm_start:
+            warm_start = recipe.warm_start.model_copy(update={"data": self.warm_start.demonstrations.digest})
+        if self.teacher:
+            teacher = recipe.teacher.model_copy(update={"name": self.teacher.digest})
+        return recipe_identity(recipe.model_copy(update={"warm_start": warm_start, "teacher": teacher})) | {
             **self.task.identity(),
             "model.name": pretrained.weights_digest(recipe.model.name, recipe.model.revision),
             **({"model.adapter": pretrained.weights_digest(recipe.model.adapter)} if recipe.model.adapter else {}),

@@ -57,7 +57,7 @@ class LocalLearner:
         self.adapted = hasattr(self.policy, "get_base_model")
         self.weights = {name: weight for name, weight in self.policy.named_parameters() if weight.requires_grad}
         self._wide = WideWeights(self.weights.values())
-        continues = self.adapted and blueprint.model.adapter
+        continues = self.adapted and blueprint.trains and (blueprint.model.adapter or blueprint.weights)
         self._start = {name: weight.detach().clone() for name, weight in self.weights.items() if continues}
         self._initial: Engine | None = None
         self._tape: Tape | None = None
@@ -108,7 +108,7 @@ class LocalLearner:
                 self._initial = choose_engine(start, self.settings)
             return score(self._initial)
         try:
-            with self._at_start() if self.blueprint.model.adapter else self.policy.disable_adapter():
+            with self._at_start() if self._start else self.policy.disable_adapter():
                 self.engine.weights_changed()
                 return score(self.engine)
         finally:
@@ -116,7 +116,7 @@ class LocalLearner:
 
     @contextmanager
     def _at_start(self) -> Iterator[None]:
-        """With the weights of `model.adapter` in the place of those that have trained."""
+        """With the adapter that it was opened with in the place of those that have trained."""
 
         def swap() -> None:
             for name, weight in self.weights.items():
