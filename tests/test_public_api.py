@@ -26,11 +26,13 @@ SIGNATURES = {
 }
 MEMBERS = {
     solorl.Baseline: "memory needs_prompt_logprob state_positions predict observe",
+    solorl.Environment: "tools reset step close",
+    solorl.Step: "messages reward done correct",
     solorl.Task: "problems eval_problems prompt grade",
     solorl.Problem: "id prompt reference columns messages",
     solorl.Rollout: (
         "problem_id step group prompt_ids sampled_ids action_mask sampler_logprobs stop_reason score features "
-        "question text reference reward weight policy_step messages"
+        "question text reference reward weight policy_step messages ended turns tool_calls tool_errors"
     ),
     results.RunResult: "folder summary accuracy accuracy_before metrics rollouts generate",
     results.ExperimentResult: "folder verdict comparisons",
@@ -62,6 +64,8 @@ KEYS = {
         "lora_targets revision trust_remote_code chat_template chat_template_kwargs"
     ),
     "task": (
+        "tools environment environment_options max_turns max_episode_tokens max_result_chars no_answer_reward "
+        "tool_seconds tool_workers "
         "rewards reward_weights reward_regex eval_reward prompt_column answer_column id_column skip_invalid "
         "eval_sets "
         "encoding delimiter decimal sheet name type train eval train_size eval_size system examples "

@@ -11,17 +11,20 @@ if TYPE_CHECKING:
     from solorl.recipes.recipe import Recipe
     from solorl.records import Problem, Rollout
     from solorl.reporting.report import report
+    from solorl.tasks.agents.environment import Environment, Step
     from solorl.tasks.grading import grade
     from solorl.tasks.task import Task
 
 __all__ = [
     "Baseline",
+    "Environment",
     "InputError",
     "Problem",
     "Recipe",
     "Rollout",
     "RunError",
     "SolorlError",
+    "Step",
     "Stopped",
     "Task",
     "check",
@@ -43,6 +46,7 @@ _MODULES = {
     "errors": ["InputError", "RunError", "SolorlError", "Stopped"],
     "records": ["Problem", "Rollout"],
     "reporting.report": ["report"],
+    "tasks.agents.environment": ["Environment", "Step"],
     "tasks.grading": ["grade"],
     "tasks.task": ["Task"],
     "recipes.recipe": ["Recipe"],

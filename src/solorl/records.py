@@ -65,6 +65,9 @@ class Reply:
     thinking: bool = False
     """Whether the chat template left a `<think>` open before `text`."""
     sampled_ids: Tokens = ()
+    messages: tuple[dict[str, Any], ...] = ()
+    """Of an episode: all that was said after the prompt."""
+    environment: Any = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -158,7 +161,12 @@ class Rollout(Record):
     policy_step: int | None = None
     """The steps that the weights which sampled it had been trained for. Folders of format 1 do not say."""
     messages: tuple[Message, ...] = ()
-    """Of an episode with an environment: all that was said after the prompt."""
+    """Of an episode with tools or an environment: all that was said after the prompt."""
+    ended: str | None = None
+    """Why such an episode ended: `done`, `turns`, `tokens` or `error`."""
+    turns: int = 1
+    tool_calls: int = 0
+    tool_errors: int = 0
 
     @property
     def reward(self) -> float:

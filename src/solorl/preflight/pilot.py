@@ -3,6 +3,8 @@
 import math
 import statistics
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import cycle, groupby
 from typing import Any
 
 import numpy as np
@@ -11,12 +13,13 @@ from solorl.algorithms.datums import graded
 from solorl.preflight.checks import Check, at_least, at_most
 from solorl.preflight.numerics import compare_vectors
 from solorl.preflight.reference import reference_advantages
-from solorl.records import Rollout
+from solorl.records import Rollout, Sample
 from solorl.store.budgets import SPENT
 from solorl.store.journal import Batch
+from solorl.training.episodes import Episode, heard_from
 from solorl.training.setup import Setup
 
-_GRADED_REFERENCES = 100
+_GRADED_REFERENCES, _REPLAYED = 100, 3
 
 
 def check_grader(setup: Setup) -> Iterator[Check]:
@@ -59,12 +62,43 @@ def check_steps(setup: Setup, batches: list[Batch], rows: list[dict[str, Any]]) 
     )
     yield at_least("rewards vary", moving, 0.01, advice, "share of rollouts with an advantage")
     yield from _check_truncation(setup, rollouts)
+    if setup.task.agent:
+        yield from _check_episodes(setup, rollouts)
     if batches[-1].metrics.get("effective_neighbors_p10") is not None:
         yield from _check_kernel(setup, batches)
 
 
 def _rewards_vary(rollouts: Sequence[Rollout]) -> bool:
     return len({rollout.reward for rollout in graded(rollouts)}) > 1
+
+
+def _check_episodes(setup: Setup, rollouts: list[Rollout]) -> Iterator[Check]:
+    """These only warn: a model may yet learn its tools, and an environment may rightly read a clock."""
+    errors = [rollout.score.error or "" for rollout in rollouts if rollout.ended == "error"]
+    advice = "These episodes teach nothing. Mend the environment, or raise task.tool_seconds."
+    checks = [at_most("episodes that failed", len(errors) / len(rollouts), 0.1, advice, "".join(errors[:1])[:200])]
+    if setup.task.tool_schemas or any(rollout.tool_calls for rollout in rollouts):
+        share = statistics.fmean(rollout.tool_calls > rollout.tool_errors for rollout in rollouts)
+        advice = "Hardly any call of a tool works. Show some in task.examples, or begin with a [warm_start]."
+        checks.append(at_least("episodes that use a tool", share, 0.01, advice))
+    longest = sorted((r for r in rollouts if r.ended != "error"), key=lambda r: -r.turns)[:_REPLAYED]
+    differing = sum(_replayed(setup, rollout) != _replayed(setup, rollout) for rollout in longest)
+    advice = (
+        "The same seed and moves gave another episode, so a run that is killed inside a step will not resume to the "
+        "same bits. Draw all chance from the seed, if you can."
+    )
+    checks.append(at_most("episodes repeat", differing, 0, advice, f"of {len(longest)} that were played twice"))
+    yield from (replace(check, status="warn") if check.status == "fail" else check for check in checks)
+
+
+def _replayed(setup: Setup, rollout: Rollout) -> Any:
+    """All that the world says to a rollout's moves."""
+    task = setup.task
+    runs = groupby(zip(rollout.action_mask, rollout.sampled_ids, strict=True), key=lambda pair: pair[0])
+    turns = [tuple(token for _, token in run) for chosen, run in runs if chosen]
+    moves = cycle(Sample(ids, (0.0,) * len(ids), "stop") for ids in turns)
+    problem = next(problem for problem in task.train if problem.id == rollout.problem_id)
+    return heard_from(Episode(task.prompt(problem), 0), lambda requests: [next(moves)], task)
 
 
 def _check_truncation(setup: Setup, rollouts: list[Rollout]) -> Iterator[Check]:

@@ -19,6 +19,13 @@ LATER_KEYS: dict[str, Any] = {
     "sampler.lag": 0,
     "sampler.type": "learner",
     "sampling.stop": [],
+    "task.tools": [],
+    "task.environment": None,
+    "task.environment_options": {},
+    "task.max_turns": None,
+    "task.max_episode_tokens": None,
+    "task.max_result_chars": 4000,
+    "task.no_answer_reward": None,
 }
 """The keys since 0.1.0 that change results, each with the JSON value that means the behaviour from before it.
 
@@ -56,6 +63,8 @@ UNHASHED_KEYS: frozenset[str] = frozenset(
         "task.reward_retries",
         "task.reward_seconds",
         "task.template",
+        "task.tool_seconds",
+        "task.tool_workers",
         "task.validation",
         "task.validation_size",
         "teacher.device",
@@ -140,4 +149,5 @@ def mends_reward(stored: dict[str, Any], current: dict[str, Any], changed: dict[
 
     # A task that grades is a reward's code too.
     code = {"task.rewards", "task.type"} if "grade" in current["task.rewards"] else {"task.rewards"}
+    code |= {"task.environment"} if stored.get("task.environment") and current.get("task.environment") else set()
     return changed.keys() <= code and without_code(stored["task.rewards"]) == without_code(current["task.rewards"])

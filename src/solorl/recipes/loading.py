@@ -211,7 +211,7 @@ def _anchored(value: Any, folder: Path, keys: tuple[str, ...] = ()) -> Any:
     if not isinstance(value, str | Path):
         return value
     text = str(value)
-    if keys[-1] in ("type", "rewards", "eval_reward", "callbacks"):
+    if keys[-1] in ("type", "rewards", "eval_reward", "callbacks", "tools") or "environment" in keys[-2:]:
         return plugins.anchor(text, folder)
     if keys[-2:] == ("model", "chat_template") and "{%" not in text and "{{" not in text:
         return os.path.normpath(folder / os.path.expanduser(text))  # noqa: PTH111

@@ -48,6 +48,10 @@ HEALTH = [
     Metric("reply_tokens_mean", "Reply length", "tokens"),
     Metric("gradient_norm", "Gradient norm", "L2 norm", "Before clipping."),
     Metric("truncated_share", "Truncated replies", "%", "Those that reached sampling.max_tokens.", 100),
+    Metric("turns_mean", "Turns", "in an episode"),
+    Metric("tool_calls", "Calls of tools", "in a step"),
+    Metric("tool_errors", "Calls that failed", "in a step", "Malformed, raised an error, or met the deadline."),
+    Metric("ended/turns", "Episodes at the turn limit", "in a step", "Those that reached task.max_turns."),
 ]
 
 

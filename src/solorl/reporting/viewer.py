@@ -11,7 +11,7 @@ from solorl.store.formats import read_rollouts
 
 _ROLLOUT_BYTES, _ITEM_BYTES = 3_500_000, 2_000_000
 _STEPS_IN_ALL, _STEPS_A_RUN = 240, 40
-_LONGEST_TEXT = 6000
+_LONGEST_TEXT, _TURNS_AT_EACH_END = 6000, 10
 
 
 def encode(value: Any) -> str:
@@ -44,7 +44,7 @@ def _rollout(study: Study, run: RunFiles, rollout: dict[str, Any], limit: int) -
         "seed": run.seed,
         "step": rollout["step"],
         "question": _clip(rollout["question"], limit),
-        "text": _clip(rollout["text"], limit),
+        **_said(rollout, rollout["text"], limit),
         "reference": _clip(rollout["reference"], limit // 8),
         "prediction": _clip(score["prediction"], limit // 8),
         "reward": _rounded(score["reward"]),
@@ -101,9 +101,27 @@ def _answer(study: Study, side: str, rows: Rows, limit: int) -> dict[str, Any]:
         "side": side,
         "arm": study.index(side) if study.plan else None,
         "values": [_rounded(value) for value in values],
-        "text": _clip(typical["completion"], limit),
+        **_said(typical, typical["completion"], limit),
         "prediction": _clip(typical["prediction"], limit // 8),
     }
+
+
+def _said(row: dict[str, Any], text: str, limit: int) -> dict[str, Any]:
+    """A reply, or an episode's messages and why it ended. Of many messages, those in the middle go."""
+    if not row.get("ended"):
+        return {"text": _clip(text, limit)}
+    turns = [(message["role"], _spoken(message)) for message in row["messages"]]
+    if (spare := len(turns) - 2 * _TURNS_AT_EACH_END) > 1:
+        turns[_TURNS_AT_EACH_END:-_TURNS_AT_EACH_END] = [("…", f"{spare:,} messages left out")]
+    share = max(limit // max(len(turns), 1), 2)
+    error = _clip(row.get("score", {}).get("error"), limit // 8) if row["ended"] == "error" else None
+    return {"turns": [[_clip(role, 20), _clip(each, share)] for role, each in turns], "ended": error or row["ended"]}
+
+
+def _spoken(message: dict[str, Any]) -> str:
+    functions = [call.get("function", call) for call in message.get("tool_calls") or ()]
+    calls = [f"{each.get('name')}({json.dumps(each.get('arguments'), ensure_ascii=False)})" for each in functions]
+    return "\n".join(filter(None, [message["content"], *calls]))
 
 
 def _within(allowance: int, rows: Iterable[dict[str, Any]]) -> Iterator[dict[str, Any]]:

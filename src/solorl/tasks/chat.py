@@ -3,6 +3,8 @@
 import re
 from collections.abc import Mapping, Sequence
 from datetime import date
+from functools import cached_property, partial
+from os.path import commonprefix
 from typing import Any
 
 from solorl.errors import InputError
@@ -16,6 +18,8 @@ _TEMPLATE_DATE = date(2025, 1, 1)
 _TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 _THINK_TAGS = ("<think>", "</think>")
 _GUARDED = re.compile(f"{GUARD}([0-9]+){GUARD}")
+_REPLY = f"{GUARD}reply{GUARD}"
+_QUESTION = {"role": "user", "content": "?"}
 _CALL_ARGUMENTS = re.compile(
     r"conversations?|messages|chat_template|add_generation_prompt|continue_final_message|tokenize(r_kwargs)?|padding"
     r"|truncation|max_length|return_\w+|self"
@@ -79,18 +83,7 @@ class Chat:
     ) -> tuple[Tokens, bool]:
         """The prompt's ids, and whether the template leaves a thought open. `options` are for the template."""
         guarded: list[str] = []
-
-        def hide(match: re.Match[str]) -> str:
-            guarded.append(match[0])
-            return placeholder(len(guarded) - 1)
-
-        def guard(value: Any) -> Any:
-            if isinstance(value, dict):
-                return {guard(key): guard(item) for key, item in value.items()}
-            if isinstance(value, list):
-                return [*map(guard, value)]
-            return self._control_text.sub(hide, value) if isinstance(value, str) else value
-
+        guard = partial(self.guard, guarded)
         if (opening := self.opening(messages)) is not None:
             self.adaptations.add("continued")
             messages = messages[:-1]
@@ -98,15 +91,59 @@ class Chat:
             self.adaptations.add("rendered")
             text = self._turns.opened(messages[0]["content"])
         else:
-            text = self._render([{**m, "content": guard(m["content"])} for m in messages], guard(dict(options or {})))
+            text = self._render([*map(guard, messages)], guard(dict(options or {})))
         thinking = bool(self._template) and opens_thought(text)
         if thinking and opening and (mark := re.match(r"\s*(<[^<>]+>|\[\w+\])", opening)):
             text = text.rstrip().removesuffix(mark[1]) if text.rstrip().endswith(mark[1]) else text  # It opens once.
         text += guard(opening or "") + prefill
-        ids = self._encode_guarded(text, guarded) if guarded else self.tokenize(text)
+        ids = self.encode_guarded(text, guarded) if guarded else self.tokenize(text)
         if self._needs_bos and ids[:1] != [self.tokenizer.bos_token_id]:
             ids = [self.tokenizer.bos_token_id, *ids]
         return tuple(ids), thinking
+
+    def encode_next(
+        self, messages: Sequence[Message], prefill: str, options: Mapping[str, Any], closed_by: int | None = None
+    ) -> tuple[Tokens, bool]:
+        """As `encode`, for all that follows a reply's text. `closed_by` is the stop id, if the reply has its own.
+
+        The messages are rendered behind a stand-in for the reply: alone, they would get a BOS or a system prompt.
+        """
+        guarded: list[str] = []
+        guard = partial(self.guard, guarded)
+        turns = [_QUESTION, {"role": "assistant", "content": _REPLY}, *map(guard, messages)]
+        _, found, text = self._render(turns, guard(dict(options))).partition(_REPLY)
+        if not found:
+            raise InputError("The model's chat template drops earlier replies. Set model.tokenizer to another.")
+        ids = self.encode_guarded(text + prefill, guarded) if guarded else self.tokenize(text + prefill)
+        start = next((place for place, token in enumerate(ids) if self.spelled((token,)).strip()), None)
+        if closed_by is not None and start is not None and ids[start] in (closed_by, *self.tokenize(self._closer)[:1]):
+            ids = ids[start + 1 :]
+        return tuple(ids), bool(self._template) and opens_thought(text)
+
+    @cached_property
+    def _closer(self) -> str:
+        """What ends the last reply of a conversation, if that is a control token."""
+        closing = "".join(self._turns.frame("user", "assistant", opened=False)[2:]) if self._template else ""
+        return token[0] if (token := self._control_text.match(closing.lstrip())) else ""
+
+    def written(self, message: Mapping[str, Any], options: Mapping[str, Any]) -> str:
+        """The text that the model would sample for a reply, such as one with calls, without its closing token."""
+        turns: list[Any] = [_QUESTION, message]
+        try:
+            opened, whole = self._apply(turns[:1], True, options), self._apply(turns, False, options)
+        except Exception as error:  # A template may raise anything.
+            raise InputError(f"The model's chat template cannot write a call of a tool ({error}).") from error
+        shared = len(commonprefix([opened, whole]))  # noqa: RUF071
+        cut = max(opened.rfind("<", 0, shared + 1), 0) if shared < len(opened) else shared  # not inside a tag
+        return whole[cut:].rstrip().removesuffix(self._closer)
+
+    def takes_system(self) -> bool:
+        return not self._template or bool(self._turns.frame("system", "user"))
+
+    def spelled(self, ids: Tokens) -> str:
+        """With every special token."""
+        known = [token for token in ids if token < len(self.tokenizer)]
+        return self.tokenizer.decode(known, clean_up_tokenization_spaces=False)
 
     def decode(self, prompt_ids: Tokens, sampled_ids: Tokens) -> str:
         """The text of sampled ids. Decoding them behind a prompt token keeps a leading space that some would drop."""
@@ -118,7 +155,20 @@ class Chat:
     def tokenize(self, text: str, **options: bool) -> list[int]:
         return self.tokenizer.encode(text, add_special_tokens=False, verbose=False, **options)
 
-    def _encode_guarded(self, text: str, guarded: list[str]) -> list[int]:
+    def guard(self, guarded: list[str], value: Any) -> Any:
+        """With a placeholder for each look-alike of a control token, which is added to `guarded`."""
+
+        def hide(match: re.Match[str]) -> str:
+            guarded.append(match[0])
+            return placeholder(len(guarded) - 1)
+
+        if isinstance(value, dict):
+            return {self.guard(guarded, key): self.guard(guarded, item) for key, item in value.items()}
+        if isinstance(value, list):
+            return [self.guard(guarded, item) for item in value]
+        return self._control_text.sub(hide, value) if isinstance(value, str) else value
+
+    def encode_guarded(self, text: str, guarded: list[str]) -> list[int]:
         """The template's control tokens become their ids, and the messages' look-alikes ordinary text."""
         by_text = {value: index for index, value in self._control.items()}
         ids, pending = [], ""

@@ -25,7 +25,10 @@ _PIECE = 100_000
 class Fitting:
     def __init__(self, prompter: Prompter, context: int | None, max_tokens: int, embeddings: int | None) -> None:
         self._prompter, self._chat, self._max_tokens = prompter, prompter.chat, max_tokens
-        self.context = min(context or math.inf, MAX_PROMPT_TOKENS + max_tokens)
+        self.context = min(context or MAX_PROMPT_TOKENS + max_tokens, MAX_PROMPT_TOKENS + max_tokens)
+        self._limit = f"the model's context of {self.context:,}"
+        if (episode := prompter.settings.max_episode_tokens) and episode < self.context:
+            self.context, self._limit = episode, f"task.max_episode_tokens = {episode:,}"
         added = self._chat.tokenizer.added_tokens_decoder
         self._embeddings = embeddings or math.inf
         unembedded = [re.escape(token.content) for index, token in added.items() if index >= self._embeddings]
@@ -62,7 +65,7 @@ class Fitting:
                 skipping = "" if skip_invalid else ", or set task.skip_invalid = true to leave such problems out"
                 raise InputError(
                     f"{split.where(index)}: the prompt's {count} and sampling.max_tokens = {self._max_tokens:,} do not "
-                    f"fit the model's context of {self.context:,}. Lower sampling.max_tokens or shorten the prompt"
+                    f"fit {self._limit}. Lower sampling.max_tokens or shorten the prompt"
                     f"{skipping}."
                 )
         return split.keep(fits)

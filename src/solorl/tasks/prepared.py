@@ -13,6 +13,10 @@ from solorl.models.settings import ModelSettings
 from solorl.records import Message, Problem, Reply, Tokens, fingerprint
 from solorl.tasks import inspection
 from solorl.tasks.adaptations import ADAPTATIONS, IDENTITY_KEY
+from solorl.tasks.agents.agent import Agent, with_numbered_problems
+from solorl.tasks.agents.dialogue import Dialogue
+from solorl.tasks.agents.reasoning_gym import ReasoningGym
+from solorl.tasks.agents.world import Down, first_opening
 from solorl.tasks.chat import Chat
 from solorl.tasks.fitting import Fitting
 from solorl.tasks.prompting import Prompt, Prompter
@@ -36,13 +40,19 @@ class PreparedTask:
     ) -> None:
         """`columns` are those that the run needs beside the rewards' own."""
         self.settings = settings = settings.resolved()
-        self.own = _own_task(settings.type)
+        self.own = ReasoningGym(settings) if settings.from_gym and settings.type is None else _own_task(settings.type)
         self._task_grades = self.own is not None and type(self.own).grade is not Task.grade
         self.rewards = Rewards(self._with_task_grader(settings) if self._task_grades else settings)
-        needed = None if self.rewards.columns is None or self.own else {*self.rewards.columns, *columns}
+        self.agent = (
+            Agent(settings, self.rewards, self.own) if settings.tools or settings.environment is not None else None
+        )
+        plays = self.agent is not None and self.agent.has_environment
+        self.rewards.judged |= plays
+        needed = None if self.rewards.columns is None or self.own or plays else {*self.rewards.columns, *columns}
         # A task that writes its own prompts places the columns itself.
         own_prompts = self.own is not None and type(self.own).prompt is not Task.prompt
         reading = settings.model_copy(update={"adapt_prompts": False}) if own_prompts else settings
+        reading = with_numbered_problems(reading) if self.agent and self.agent.numbered else reading
         splits = load_splits(reading, self.own, self.rewards.needs_reference, needed, needs_validation)
         splits, untestable = with_sound_tests(splits, settings.skip_invalid) if self.rewards.runs_code else (splits, 0)
         self.train, self.eval, self.validation, self.eval_sets, self.notes = splits
@@ -53,7 +63,11 @@ class PreparedTask:
         config = pretrained.load_config(model)
         self.chat = self._chat(model, config)
         self.stop_ids = self._stop_ids(model, config)
-        self._prompter = Prompter(settings, self.chat, self.own, self.wants_a_box, self._adaptations)
+        self.dialogue = Dialogue(self.chat, self.stop_ids)
+        self.tool_schemas = [tool.schema for tool in self.agent.tools.values()] if self.agent else []
+        self.prompter = Prompter(
+            settings, self.dialogue, self.own, self.wants_a_box, self._adaptations, self.tool_schemas
+        )
         self.longest_prompt = self._keep_what_fits(config, max_tokens)
         self.adaptations = sorted(self._adaptations | self.chat.adaptations)
         """The names of the `ADAPTATIONS` that this task needs on this model."""
@@ -93,7 +107,9 @@ class PreparedTask:
 
     def _keep_what_fits(self, config: Any, max_tokens: int) -> int:
         """Drop the problems that are too long, where that is allowed, and return the longest prompt's tokens."""
-        fitting = Fitting(self._prompter, pretrained.context_length(config), max_tokens, _embeddings(config))
+        fitting = Fitting(self.prompter, pretrained.context_length(config), max_tokens, _embeddings(config))
+        self.longest_request = fitting.context - max_tokens
+        """The most tokens that a turn may begin from."""
         before = sum(map(len, self._splits()))
         self.train, self.eval = (fitting.kept(split, self.settings.skip_invalid) for split in (self.train, self.eval))
         self.validation = self.validation and fitting.kept(self.validation, self.settings.skip_invalid)
@@ -104,18 +120,26 @@ class PreparedTask:
                 f"Skipped {dropped:,} problems that do not fit the context of {fitting.context:,} tokens."
             )
         self.notes += [f"{where}: {doubt}." for doubt, where in fitting.notes.items()]
-        return fitting.longest_prompt
+        earlier_turns = max_tokens * (self.agent.max_turns - 1) if self.agent else 0
+        return min(fitting.longest_prompt + earlier_turns, self.longest_request)
 
     def _findings(self, columns: Collection[str]) -> Iterator[str]:
         splits = self._splits()
         if self.settings.thinking is not None and self.chat.ignores("enable_thinking"):
             yield "task.thinking does nothing, since the model's chat template has no enable_thinking."
-        yield from inspection.unseen_notes(splits, [self.own, *self.rewards.own_code], columns)
+        if self.tool_schemas and self.dialogue.passes_over_own_format:
+            yield "solorl cannot read this chat template's format for calls, so tools are offered in another."
+        code = [self.own, *self.rewards.own_code, *(self.agent.code if self.agent else ())]
+        yield from inspection.unseen_notes(splits, code, columns)
         yield from inspection.unpayable_notes(splits, self.rewards)
 
     def shown(self, problem: Problem) -> str:
         """The prompt as the model will see it, with the template's tokens."""
-        return self.chat.tokenizer.decode(self.prompt(problem).ids, clean_up_tokenization_spaces=False)
+        try:
+            opening = first_opening(self.agent, self.prompter.posed(problem)) if self.agent else None
+        except Down as error:  # without its text, which may quote a key
+            return f"[The environment gave no opening: {type(error.__cause__).__name__}]"
+        return self.chat.spelled(self.prompter.prompt(problem, opening).ids)
 
     def introduction(self) -> str:
         """What is said before any training."""
@@ -147,6 +171,8 @@ class PreparedTask:
 
     @cached_property
     def _task_identity(self) -> str | None:
+        if isinstance(self.own, ReasoningGym):
+            return self.own.identity
         return plugins.identity(self.own) if self.own else None
 
     def identity(self) -> dict[str, Any]:
@@ -159,6 +185,7 @@ class PreparedTask:
             "task.train": self.train.digest,
             "task.eval": self.eval.digest,
             "task.rewards": self._reward_identity(),
+            **(self.agent.identity if self.agent else {}),
             **({IDENTITY_KEY: self.adaptations} if self.adaptations else {}),
         }
 
@@ -177,22 +204,23 @@ class PreparedTask:
             for name, text in terms.items()
             if text.endswith(", judges")
         ]
-        return fingerprint(judges or terms)
+        environment = self.agent.environment_identity if self.agent else None
+        return fingerprint([judges or terms, environment] if environment else judges or terms)
 
     def messages(self, problem: Problem) -> list[Message]:
-        return self._prompter.messages(problem)
+        return self.prompter.messages(problem)
 
     def questions(self) -> Iterator[str]:
         """The training questions that a baseline is fitted on."""
         yield from map(question_of, self.train.sample(_FITTED_QUESTIONS))
 
     def prompt(self, problem: Problem) -> Prompt:
-        return self._prompter.prompt(problem)
+        return self.prompter.prompt(problem)
 
-    def reply(self, prompt: Prompt, sampled_ids: Tokens, finished: bool) -> Reply:
+    def reply(self, prompt: Prompt, sampled_ids: Tokens, finished: bool, written: str | None = None) -> Reply:
         """A closing stop id is left out of the text. The token that completes a stop string is text like any other."""
         closed = finished and any(token in self.stop_ids for token in sampled_ids[-1:])
-        text = self._prompter.opening(prompt.problem)
+        text = self.prompter.opening(prompt.problem) if written is None else written
         text += self.chat.decode(prompt.ids, sampled_ids[:-1] if closed else sampled_ids)
         return Reply(self._for_grading(prompt.problem), text, finished, prompt.thinking, sampled_ids)
 

@@ -1,16 +1,20 @@
 """From a problem to what the model is sent: the system prompt, the examples, the question and the prefill."""
 
 from collections.abc import Collection
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from solorl.errors import InputError
 from solorl.records import Message, Problem, Tokens
-from solorl.tasks.chat import Chat
+from solorl.tasks.agents.dialogue import Dialogue, Schemas
+from solorl.tasks.agents.world import Opening
 from solorl.tasks.files.companions import template_options, with_system
 from solorl.tasks.settings import TaskSettings
 from solorl.tasks.task import Task, blaming, checked_prompt
 
 BOX_INSTRUCTION = "Put your final answer in \\boxed{}."
+Instead = str | list[Message] | None
+"""An environment's opening, which takes the place of a problem's prompt."""
 
 
 class Prompt(NamedTuple):
@@ -21,23 +25,34 @@ class Prompt(NamedTuple):
 
 class Prompter:
     def __init__(
-        self, settings: TaskSettings, chat: Chat, own: Task | None, wants_a_box: bool, adaptations: Collection[str]
+        self,
+        settings: TaskSettings,
+        dialogue: Dialogue,
+        own: Task | None,
+        wants_a_box: bool,
+        adaptations: Collection[str],
+        schemas: Schemas,
     ) -> None:
         """`adaptations` are those that the data asks for."""
-        self.settings, self.chat, self.own = settings, chat, own
+        self.settings, self.chat, self.own = settings, dialogue.chat, own
+        self._dialogue, self._schemas = dialogue, schemas
         self._wants_a_box, self._adaptations = wants_a_box, adaptations
 
-    def asked(self, problem: Problem) -> list[Message]:
-        """The problem's own messages."""
-        return self._asked(problem)[0]
+    def posed(self, problem: Problem) -> Problem:
+        """With the prompt that the user's task gives it."""
+        if not self.own:
+            return problem
+        with blaming(method := f"{type(self.own).__name__}.prompt"):
+            given = self.own.prompt(problem)
+        return replace(problem, prompt=checked_prompt(given, method))
 
-    def _asked(self, problem: Problem) -> tuple[list[Message], bool]:
+    def asked(self, problem: Problem, instead: Instead = None) -> list[Message]:
+        """The problem's own messages."""
+        return self._asked(problem, instead)[0]
+
+    def _asked(self, problem: Problem, instead: Instead) -> tuple[list[Message], bool]:
         """Also whether the question is plain text."""
-        asked = problem.prompt
-        if self.own:
-            with blaming(method := f"{type(self.own).__name__}.prompt"):
-                given = self.own.prompt(problem)
-            asked = checked_prompt(given, method)
+        asked = self.posed(problem).prompt if instead is None else instead
         turns = [{"role": "user", "content": asked}] if isinstance(asked, str) else [dict(turn) for turn in asked]
         if "system_column" in self._adaptations and not self.chat.is_rendered(turns):
             turns = with_system(turns, problem.columns)
@@ -46,9 +61,9 @@ class Prompter:
     def options(self, problem: Problem) -> dict[str, Any]:
         return template_options(problem.columns) if "options_column" in self._adaptations else {}
 
-    def messages(self, problem: Problem) -> list[Message]:
+    def messages(self, problem: Problem, instead: Instead = None) -> list[Message]:
         settings = self.settings
-        turns, plain = self._asked(problem)
+        turns, plain = self._asked(problem, instead)
         if self.chat.is_rendered(turns):
             if key := next((key for key in ("system", "examples", "instruction") if getattr(settings, key)), None):
                 raise InputError(
@@ -70,8 +85,10 @@ class Prompter:
             opening.append({"role": "assistant", "content": example.answer})
         return opening + turns
 
-    def prompt(self, problem: Problem) -> Prompt:
-        return Prompt(problem, *self.chat.encode(self.messages(problem), self.settings.prefill, self.options(problem)))
+    def prompt(self, problem: Problem, opening: Opening | None = None) -> Prompt:
+        instead, schemas = opening or (None, self._schemas)
+        messages, options = self.messages(problem, instead), self.options(problem)
+        return Prompt(problem, *self._dialogue.opening(messages, schemas, self.settings.prefill, options))
 
     def opening(self, problem: Problem) -> str:
         """The start of the reply, which is written for the model."""

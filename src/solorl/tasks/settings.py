@@ -1,15 +1,18 @@
 """The [task] table of a recipe."""
 
 import re
-from typing import Any, Literal, Self
+from typing import Any, Self
 
 from pydantic import Field, field_validator, model_validator
 
 from solorl.settings import Settings, intact_text
+from solorl.tasks.agents.options import AgentOptions
 from solorl.tasks.files import FileOptions
 from solorl.tasks.rewards import RewardOptions
 
 _GENERATED = {"system": "", "prefill": "The answer is", "rewards": ["first_integer"]}
+_GYM = "reasoning_gym:"
+_GYM_DEFAULTS = {"instruction": "Put your final answer between <answer> and </answer>."}
 _DEFAULTS: dict[str | None, dict[str, Any]] = {"largest": _GENERATED, "arithmetic": _GENERATED}
 
 
@@ -20,9 +23,9 @@ class Example(Settings):
     _texts = field_validator("question", "answer")(intact_text)
 
 
-class TaskSettings(FileOptions, RewardOptions):
-    name: Literal["largest", "arithmetic", "gsm8k"] | None = None
-    """A built-in task: `largest`, `arithmetic` or `gsm8k`. It gives defaults for the other keys."""
+class TaskSettings(AgentOptions, FileOptions, RewardOptions):
+    name: str | None = None
+    """A built-in task: `largest`, `arithmetic`, `gsm8k` or `reasoning_gym:NAME`, with defaults for other keys."""
     type: Any = None
     """Your own `solorl.Task`, as `file.py:Name`."""
     train: Any = None
@@ -52,6 +55,17 @@ class TaskSettings(FileOptions, RewardOptions):
 
     _texts = field_validator("system", "instruction", "prefill", "reward_regex")(intact_text)
 
+    @field_validator("name")
+    @classmethod
+    def _is_built_in(cls, name: str | None) -> str | None:
+        if name not in (None, "largest", "arithmetic", "gsm8k") and not str(name).startswith(_GYM):
+            raise ValueError(f"give 'largest', 'arithmetic', 'gsm8k' or '{_GYM}NAME', not {name!r:.60}")
+        return name
+
+    @property
+    def from_gym(self) -> bool:
+        return str(self.name).startswith(_GYM)
+
     @field_validator("train", "eval", "validation")
     @classmethod
     def _can_hold_problems(cls, source: Any) -> Any:
@@ -70,7 +84,7 @@ class TaskSettings(FileOptions, RewardOptions):
 
     @property
     def can_train(self) -> bool:
-        return not (self.name is None and self.type is None and self.train is None)
+        return not (self.name is None and self.type is None and self.train is None and self.environment is None)
 
     @model_validator(mode="after")
     def _has_problems(self) -> Self:
@@ -80,5 +94,6 @@ class TaskSettings(FileOptions, RewardOptions):
 
     def resolved(self) -> Self:
         """With a built-in task's defaults in the keys that were not set."""
-        defaults = _DEFAULTS.get(self.name, {})
+        defaults: dict[str, Any] = _GYM_DEFAULTS if self.from_gym else _DEFAULTS.get(self.name, {})
+        defaults = defaults | ({} if self.environment is None else {"rewards": []})
         return self.model_copy(update={key: defaults[key] for key in defaults.keys() - self.model_fields_set})

@@ -14,8 +14,10 @@ from solorl.errors import InputError
 from solorl.records import Rollout, Sample, derive_seed, fingerprint
 from solorl.store import layout
 from solorl.store.scores import graded, mean_value, measure
+from solorl.tasks.agents.world import environment_seed
 from solorl.tasks.prepared import Prompt
-from solorl.training.episodes import run_episodes
+from solorl.training.episodes import Episode, run_episodes
+from solorl.training.metrics import EPISODE_KEYS, episode_metrics
 from solorl.training.session import Session
 from solorl.training.setup import Setup
 
@@ -41,6 +43,8 @@ class Evaluator:
             parts.append([problem.columns for problem in self.problems])
         if sampling.stop:
             parts.append({"stop": sampling.stop})
+        if self.task.agent:
+            parts.append([self.task.agent.evaluator_identity, [problem.columns for problem in self.problems]])
         self.id = fingerprint(parts)
         recipe = self.recipe
         self.sampled_id = fingerprint([self.id, recipe.evaluation.samples, recipe.sampling.temperature, recipe.seed])
@@ -80,10 +84,13 @@ class Evaluator:
                 "question": rollout.question,
                 "completion": rollout.text,
                 "truncated": rollout.stop_reason == "length",
+                **({key: getattr(rollout, key) for key in EPISODE_KEYS} if rollout.ended else {}),
             } | ({"ungraded": True} if rollout.score.correct is None else {})
 
         terms = _Terms(layout.terms_path(path), len(rows))
-        keep = terms.add if len(self.task.rewards.identity()) > 1 else None
+        keep = (
+            terms.add if len(self.task.rewards.identity()) + (self.task.settings.environment is not None) > 1 else None
+        )
         return self._fill(session, path, rows, self.decoding, 1, lambda each: describe(each[0]), on_progress, keep)
 
     def run_sampled(
@@ -136,8 +143,8 @@ class Evaluator:
             return session.sample(requests, decoding)
 
         seeds = [(p, derive_seed(self.recipe.seed, "eval", p.problem.id, n)) for p in prompts for n in range(samples)]
-        episodes = [self.setup.new_episode(*pair) for pair in seeds]
-        return run_episodes(episodes, sample, self.task.rewards.score, self.task, self.setup.limits)
+        episodes = [Episode(prompt, seed, 0, environment_seed(prompt.problem)) for prompt, seed in seeds]
+        return run_episodes(episodes, sample, self.task.rewards.score, self.task)
 
     def summarize(self, path: Path, rows: Rows, sampled: Rows) -> dict[str, Any]:
         """`rows` are those of `path`. The key `accuracy` holds the mean of whatever `measure` names."""
@@ -147,6 +154,8 @@ class Evaluator:
             summary["ungraded_items"] = ungraded
         if terms := _Terms(layout.terms_path(path), len(rows)).means():
             summary["terms"] = terms
+        if episodes := episode_metrics(rows):
+            summary["episodes"] = episodes
         if graded(sampled):
             summary |= self._sampled_summary(sampled)
         for column in self.recipe.evaluation.by:

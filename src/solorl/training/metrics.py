@@ -1,7 +1,7 @@
 """A step's row of metrics, and a run's totals."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import compress
 from statistics import pstdev
@@ -17,6 +17,7 @@ from solorl.store.journal import Batch
 
 _UNSAMPLED = {"rollouts": 0, "sampled_tokens": 0, "computed_tokens": 0, "seconds": 0.0}
 _LARGEST_GAP = 100.0
+EPISODE_KEYS = ("messages", "ended", "turns", "tool_calls", "tool_errors")
 
 
 def _chosen(datum: Datum) -> np.ndarray:
@@ -30,6 +31,17 @@ def _mean(values: Iterable[float | None]) -> float | None:
 
 def _finite(value: float | None) -> float | None:
     return value if value is not None and math.isfinite(value) else None
+
+
+def episode_metrics(rows: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    """Of rows with `EPISODE_KEYS`. A task of one turn has none."""
+    if not any(row.get("ended") for row in rows):
+        return {}
+    return {
+        "turns_mean": _mean(row["turns"] for row in rows),
+        **{key: sum(row[key] for row in rows) for key in ("tool_calls", "tool_errors")},
+        **{f"ended/{why}": sum(row["ended"] == why for row in rows) for why in ("done", "turns", "tokens", "error")},
+    }
 
 
 def rollout_metrics(trained: Sequence[Rollout], spent: Sequence[Rollout]) -> dict[str, Any]:
@@ -51,6 +63,7 @@ def rollout_metrics(trained: Sequence[Rollout], spent: Sequence[Rollout]) -> dic
         "truncated_share": _mean(rollout.stop_reason == "length" for rollout in trained),
         "ungraded": sum(rollout.score.reward is None for rollout in spent),
         "grader_errors": sum(rollout.score.error is not None for rollout in spent),
+        **episode_metrics([{key: getattr(rollout, key) for key in EPISODE_KEYS} for rollout in spent]),
         # A sampled token's surprise is an unbiased estimate of its distribution's entropy.
         "entropy": _mean(-each for r in trained for each in compress(r.sampler_logprobs, r.action_mask)),
     }

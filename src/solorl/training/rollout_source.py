@@ -17,12 +17,14 @@ from solorl.engine.tree import count_nodes
 from solorl.records import Datum, Reply, Rollout, Score, derive_seed
 from solorl.store.journal import Batch, Journal
 from solorl.tasks import logged
-from solorl.training.episodes import run_episodes
+from solorl.tasks.agents.world import environment_seed
+from solorl.training.episodes import Episode, run_episodes
 from solorl.training.metrics import kl_metrics, rollout_metrics
 from solorl.training.rates import with_rate
 from solorl.training.sampling import JournalledSampler, with_prompt_logprobs
 from solorl.training.session import Session
 from solorl.training.setup import Setup
+from solorl.training.transcripts import Transcripts
 
 
 class RolloutSource:
@@ -113,12 +115,13 @@ class _Draws:
         setup, episodes = self.setup, []
         for index in indices:
             prompt = setup.task.prompt(setup.task.train[index])
+            shared = environment_seed(prompt.problem, setup.recipe.seed, self.step, self._samples_of[prompt.problem.id])
             for _ in range(samples):
                 seed = derive_seed(setup.recipe.seed, self.step, prompt.problem.id, self._samples_of[prompt.problem.id])
-                episodes.append(setup.new_episode(prompt, seed, self._groups))
+                episodes.append(Episode(prompt, seed, self._groups, shared))
                 self._samples_of[prompt.problem.id] += 1
             self._groups += 1
-        played = run_episodes(episodes, self.sampler, self._grade, setup.task, setup.limits, self.step)
+        played = run_episodes(episodes, self.sampler, self._grade, setup.task, self.step, Transcripts(self.sampler))
         rollouts = [replace(rollout, policy_step=self.sampler.policy_step) for rollout in played]
         self.spent += rollouts
         self.computed_tokens += count_nodes([r.prompt_ids + r.sampled_ids[:-1] for r in rollouts])

@@ -16,8 +16,7 @@ from solorl.recipes.recipe import MANY_RUNS, Recipe
 from solorl.recipes.teaching import TeacherSettings, WarmStartSettings
 from solorl.records import fingerprint
 from solorl.store.manifest import Definition
-from solorl.tasks.prepared import PreparedTask, Prompt
-from solorl.training.episodes import Episode, Limits
+from solorl.tasks.prepared import PreparedTask
 from solorl.training.lengths import in_steps
 from solorl.training.origin import resolved
 from solorl.training.teacher import find_teacher
@@ -69,7 +68,6 @@ class Setup:
             for_update=not recipe.curriculum.drop_uniform_groups,
             stop_texts=tuple(recipe.sampling.stop),
         )
-        self.limits = Limits()
         self.new_curriculum()
         if plugins.is_reference(recipe.loss.type) and not callable(plugins.load(recipe.loss.type)):
             raise InputError(
@@ -89,9 +87,6 @@ class Setup:
         ]
         self.code_hashes = codehash.version_in_use()
         self.identity: dict[str, Any] = as_json(self._identity())
-
-    def new_episode(self, prompt: Prompt, seed: int, group: int = 0) -> Episode:
-        return Episode(prompt, seed, group=group)
 
     def new_baseline(self) -> Baseline:
         return self.recipe.baseline.build(self.task.questions())

@@ -15,8 +15,11 @@ const named = (arm, name) => element("span", "", arm === null ? null : element("
 const outcome = (value) => (value === 1 ? "right" : value === 0 ? "wrong" : "");
 const mark = (value) => element("b", outcome(value), { right: "✓", wrong: "✗" }[outcome(value)] ?? ` ${value} `);
 
-function answer(facts, text) {
-  return element("div", "", element("div", "facts", ...facts), element("div", "reply", text));
+const turn = ([role, text]) => element("div", role === "assistant" ? "turn" : "turn heard", element("b", "", role), text);
+
+function answer(facts, said) {
+  const reply = element("div", "reply", ...(said.turns?.map(turn) ?? [said.text]));
+  return element("div", "", element("div", "facts", ...facts, fact("ended:", said.ended ?? null)), reply);
 }
 
 function row(problem, answers) {
@@ -28,7 +31,7 @@ function row(problem, answers) {
 function drawItem(item) {
   const draw = (each) => {
     const marks = element("span", "", ...each.values.map(mark));
-    return answer([named(each.arm, each.side), marks, fact("answer", each.prediction)], each.text);
+    return answer([named(each.arm, each.side), marks, fact("answer", each.prediction)], each);
   };
   return row(item, item.answers.map(draw));
 }
@@ -43,7 +46,7 @@ function drawRollout(rollout) {
     fact("answer", rollout.prediction),
     rollout.truncated ? element("span", "warn", "truncated") : null,
   ];
-  return row(rollout, [answer(facts, rollout.text)]);
+  return row(rollout, [answer(facts, rollout)]);
 }
 
 const FILTERS = {
@@ -57,8 +60,9 @@ function viewer(id, rows, draw) {
   if (!section) return;
   const [search, count, list, more] = ["input", "output", ".rows", ".more"].map((name) => section.querySelector(name));
   const selects = [...section.querySelectorAll("select")];
+  const words = (said) => said.turns?.map(([, text]) => text) ?? said.text;
   const texts = rows.map((each) =>
-    [each.id, each.question, each.reference, ...(each.answers ?? [each]).map((one) => one.text)].join("\n").toLowerCase(),
+    [each.id, each.question, each.reference, ...(each.answers ?? [each]).flatMap(words)].join("\n").toLowerCase(),
   );
   let found = [];
   function extend(size) {
