@@ -4,7 +4,7 @@ import base64
 import hashlib
 import json
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -126,6 +126,9 @@ class Decoding(Record):
     """The next call may continue these samples, so their keys are worth keeping. It then gets no `prompt_logprob`."""
     earlier: tuple[tuple[Request, ...], ...] = ()
     """The calls before this one, which a learner that lost their keys makes again if rounding depends on that."""
+
+    def after(self, calls: Iterable[tuple[Request, ...]]) -> Self:
+        return replace(self, earlier=tuple(calls)) if self.goes_on else self
 
 
 @dataclass(frozen=True, slots=True)

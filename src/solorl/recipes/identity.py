@@ -26,24 +26,26 @@ LATER_KEYS: dict[str, Any] = {
     "task.max_episode_tokens": None,
     "task.max_result_chars": 4000,
     "task.no_answer_reward": None,
+    "teacher.name": None,
+    "teacher.weight": 1.0,
+    "warm_start.batch_size": 8,
+    "warm_start.data": None,
+    "warm_start.decay": "none",
+    "warm_start.epochs": 1,
+    "warm_start.lr": 1e-4,
 }
 """The keys since 0.1.0 that change results, each with the JSON value that means the behaviour from before it.
 
 At that value a key is left out of the identity, and an identity that lacks the key has that value. A key's default
 may change, but its value here never does.
 """
-LATER_KEYS |= {"warm_start.data": None, "warm_start.epochs": 1, "warm_start.batch_size": 8, "warm_start.lr": 1e-4}
-LATER_KEYS |= {"warm_start.decay": "none", "teacher.name": None, "teacher.weight": 1.0}
 UNHASHED_KEYS: frozenset[str] = frozenset(
     {
-<<<<<<< Updated upstream
+        "backend.shard",
         "callbacks",
         "epochs",
         "evaluation.keep_best",
         "evaluation.patience",
-=======
-        "backend.shard",
->>>>>>> Stashed changes
         "experiment.max_seeds",
         "keep_checkpoints",
         "model.chat_template",

@@ -11,6 +11,8 @@ import numpy as np
 from solorl.errors import InputError
 from solorl.records import Datum, Problem
 from solorl.tasks import inspection
+from solorl.tasks.agents.dialogue import Schemas
+from solorl.tasks.files.conversations import Turn
 from solorl.tasks.files.demonstrations import Demonstration, load_demonstrations
 from solorl.tasks.files.reading import BadRow, quoted
 from solorl.tasks.fitting import MAX_PROMPT_TOKENS
@@ -105,14 +107,38 @@ class _Encoder:
         return BadRow(f"its {size} do not fit the model's context of {self._context:,}, and none is cut", "Shorten it")
 
     def _encode(self, shown: Demonstration, where: str) -> tuple[list[int], list[int]]:
-        if len(shown.turns) > 1 or shown.tools or "tool_calls" in shown.turns[0]:
-            raise BadRow("it has several replies or tools", "Give one reply")
-        content, prefill = shown.turns[0]["content"], self._task.settings.prefill
-        prompt = self._prompter(shown.problem, prefill).prompt(shown.problem)
-        reply = self._chat._encode_text(content.removeprefix(prefill)) + self._end
-        return [*prompt.ids, *reply], [0] * len(prompt.ids) + [1] * len(reply)
+        task, problem, schemas = self._task, shown.problem, shown.tools or self._task.tool_schemas
+        prefill, prompter = task.settings.prefill, self._prompter(shown.problem, schemas)
+        _, opening, thinking = prompter.prompt(problem)
+        if hash(opening) in self._held_out:
+            self._doubt("its prompt is also in the evaluation set, whose accuracy will then be too high", where)
+        ids, mask, heard = [*opening], [0] * len(opening), list[Turn]()
+        for number, turn in enumerate(shown.turns):
+            if turn["role"] != "assistant":
+                heard.append(turn)
+                continue
+            if number:
+                prefill = "" if heard and heard[-1]["role"] == "tool" else task.settings.prefill
+                bridge, thinking = task.dialogue.bridge(ids[-1], heard, schemas, prefill, prompter.options(problem))
+                ids, mask, heard = [*ids, *bridge], mask + [0] * len(bridge), []
+            reply = self._reply(turn, schemas, prefill, thinking, where)
+            ids, mask = ids + reply, mask + [int("weight" not in turn)] * len(reply)
+        return ids, mask
 
-    def _prompter(self, problem: Problem, prefill: str) -> Prompter:
+    def _reply(self, turn: Turn, schemas: Schemas, prefill: str, thinking: bool, where: str) -> list[int]:
+        """`thinking` says that the template has opened a thought, which the reply must then close."""
+        guarded: list[str] = []
+        turn, dialogue = self._chat.guard(guarded, turn), self._task.dialogue
+        text = dialogue.written(turn, schemas)
+        if not (turn.get("tool_calls") and dialogue.own_format):
+            if "reasoning_content" in turn or (thinking and "</think>" not in text):
+                text = f"<think>\n{turn.get('reasoning_content', '')}\n</think>\n\n{text}"
+            text = text.lstrip().removeprefix("<think>").removeprefix("\n") if thinking else text
+        if not text.startswith(prefill):
+            self._doubt("a reply does not begin with task.prefill, and is taught as what follows it", where)
+        return self._chat.encode_guarded(text.removeprefix(prefill), guarded) + self._end
+
+    def _prompter(self, problem: Problem, schemas: Schemas) -> Prompter:
         """As the task's, but adding nothing that the row has already."""
         settings, messages = self._task.settings, problem.messages
         question = next((turn["content"] for turn in reversed(messages) if turn["role"] == "user"), "")
@@ -120,13 +146,13 @@ class _Encoder:
         if instruction is None:
             instruction = BOX_INSTRUCTION * (self._asks_for_a_box and "\\boxed" not in question)
         systems = [turn["content"] for turn in messages if turn["role"] == "system"] + [*problem.columns.values()]
-        changes: dict[str, Any] = {"prefill": prefill, "instruction": "" if instruction in question else instruction}
+        changes: dict[str, Any] = {"instruction": "" if instruction in question else instruction}
         if settings.system and any(settings.system in str(text) for text in systems):
             changes["system"] = ""
         if self._chat.is_rendered(messages):
             changes |= {"system": "", "instruction": "", "examples": []}
         adaptations = ("system_column", "options_column") if settings.adapt_prompts else ()
-        return Prompter(settings.model_copy(update=changes), self._chat, None, False, adaptations)
+        return Prompter(settings.model_copy(update=changes), self._task.dialogue, None, False, adaptations, schemas)
 
     def _doubt(self, doubt: str, where: str) -> None:
         self._doubts.setdefault(doubt, []).append(where)

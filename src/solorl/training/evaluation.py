@@ -9,15 +9,16 @@ from pathlib import Path
 from typing import Any
 
 from solorl import durable
-from solorl.backends.protocol import Decoding, Request
+from solorl.backends.protocol import Decoding
 from solorl.errors import InputError
-from solorl.records import Rollout, Sample, derive_seed, fingerprint
+from solorl.records import Rollout, derive_seed, fingerprint
 from solorl.store import layout
 from solorl.store.scores import graded, mean_value, measure
 from solorl.tasks.agents.world import environment_seed
 from solorl.tasks.prepared import Prompt
 from solorl.training.episodes import Episode, run_episodes
 from solorl.training.metrics import EPISODE_KEYS, episode_metrics
+from solorl.training.sampling import turn_by_turn
 from solorl.training.session import Session
 from solorl.training.setup import Setup
 
@@ -31,7 +32,9 @@ class Evaluator:
         self.setup, self.task, self.recipe = setup, setup.task, setup.recipe
         self.problems = list(self.task.eval)
         sampling = self.recipe.sampling
-        self.decoding = Decoding(sampling.max_tokens, 0.0, self.task.stop_ids, stop_texts=tuple(sampling.stop))
+        self.decoding = replace(
+            setup.decoding, temperature=0.0, prompt_logprob=False, state_positions=(), for_update=False
+        )
         items = [(problem.id, problem.reference) for problem in self.problems]
         self.items_id = fingerprint([items, self.task.grader_identity()])
         """Equal where scores can be paired: the same items under the same grader."""
@@ -139,12 +142,9 @@ class Evaluator:
         return rows
 
     def _answer(self, session: Session, prompts: list[Prompt], decoding: Decoding, samples: int) -> list[Rollout]:
-        def sample(requests: list[Request]) -> list[Sample]:
-            return session.sample(requests, decoding)
-
         seeds = [(p, derive_seed(self.recipe.seed, "eval", p.problem.id, n)) for p in prompts for n in range(samples)]
         episodes = [Episode(prompt, seed, 0, environment_seed(prompt.problem)) for prompt, seed in seeds]
-        return run_episodes(episodes, sample, self.task.rewards.score, self.task)
+        return run_episodes(episodes, turn_by_turn(session, decoding), self.task.rewards.score, self.task)
 
     def summarize(self, path: Path, rows: Rows, sampled: Rows) -> dict[str, Any]:
         """`rows` are those of `path`. The key `accuracy` holds the mean of whatever `measure` names."""

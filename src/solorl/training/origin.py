@@ -84,8 +84,8 @@ def _check_base(adapter: Path, name: str, revision: str | None) -> None:
     if run := manifest_of(adapter):
         if run["origin"]["digest"] != pretrained.weights_digest(name, revision):
             raise InputError(
-                f"model.adapter: {layout.run_around(adapter)} was trained on {run['origin']['model']}, and {name} has other "
-                "weights. Set model.name to the model that it was trained on."
+                f"model.adapter: {layout.run_around(adapter)} was trained on {run['origin']['model']}, and {name} "
+                "has other weights. Set model.name to the model that it was trained on."
             )
         return
     base = str(_config(adapter).get("base_model_name_or_path") or name)

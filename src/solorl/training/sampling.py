@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from statistics import fmean
@@ -17,6 +17,18 @@ from solorl.training.setup import Setup
 logger = logging.getLogger(__name__)
 
 
+def turn_by_turn(session: Session, decoding: Decoding) -> Callable[[list[Request]], list[Sample]]:
+    """A sampler without a journal, for one batch of episodes."""
+    earlier: list[tuple[Request, ...]] = []
+
+    def sample(requests: list[Request]) -> list[Sample]:
+        samples = session.sample(requests, decoding.after(earlier))
+        earlier.append(tuple(requests))
+        return samples
+
+    return sample
+
+
 class JournalledSampler:
     """Answers from the journal where an earlier attempt made the same calls."""
 
@@ -27,7 +39,8 @@ class JournalledSampler:
         """In this attempt: for the sampler, and for a backend that was busy or lost."""
         self.policy_step = max(0, step - 1 - session.lag)
         """The steps that the weights which sample have been trained for. Timing never decides it."""
-        self._calls, self._last_try_seconds = 0, 0.0
+        self._earlier: list[tuple[Request, ...]] = []
+        self._last_try_seconds = 0.0
 
     @property
     def seconds(self) -> float:
@@ -37,11 +50,11 @@ class JournalledSampler:
     @property
     def lost_rollouts(self) -> int:
         """Those that never reached the journal, and those of calls that a changed reward no longer leads to."""
-        unused = sum(len(call["samples"]) for call in self.record.calls[self._calls :])
+        unused = sum(len(call["samples"]) for call in self.record.calls[len(self._earlier) :])
         return self.record.lost_rollouts + self.record.in_flight + unused
 
     def __call__(self, requests: list[Request]) -> list[Sample]:
-        record, number = self.record, self._calls
+        record, number = self.record, len(self._earlier)
         asked = fingerprint([(request.prompt_ids, request.seed) for request in requests])
         if number < len(record.calls) and record.calls[number]["requests"] != asked:
             # Rewards that are random or were mended have led the curriculum elsewhere, or an environment has.
@@ -52,7 +65,7 @@ class JournalledSampler:
                 self.session.stop.check()
             started = time.monotonic()
             samples = self.session.sample(
-                requests, self.decoding, self.policy_step, lambda: self._in_flight(len(requests))
+                requests, self.decoding.after(self._earlier), self.policy_step, lambda: self._in_flight(len(requests))
             )
             rows = [
                 {"sampled_ids": s.sampled_ids, "logprobs": s.logprobs, "stop_reason": s.stop_reason}
@@ -64,7 +77,7 @@ class JournalledSampler:
             self.waited_seconds += time.monotonic() - started
             record.in_flight = 0
             self.journal.keep(record)
-        self._calls += 1
+        self._earlier.append(tuple(requests))
         return [
             Sample((*row["sampled_ids"],), (*row["logprobs"],), row["stop_reason"], Features.from_json(row["features"]))
             for row in record.calls[number]["samples"]

@@ -67,6 +67,7 @@ class Setup:
             state_positions=tuple(sorted(set(baseline.state_positions))),
             for_update=not recipe.curriculum.drop_uniform_groups,
             stop_texts=tuple(recipe.sampling.stop),
+            goes_on=self.task.agent is not None,
         )
         self.new_curriculum()
         if plugins.is_reference(recipe.loss.type) and not callable(plugins.load(recipe.loss.type)):

@@ -9,14 +9,15 @@ from typing import Any
 from solorl.errors import InputError
 from solorl.models import pretrained
 from solorl.recipes.loading import load_recipe
-from solorl.records import Problem, Request, Sample, Score, derive_seed
+from solorl.records import Problem, Score, derive_seed
 from solorl.store.folder import read_manifest
 from solorl.tasks.files import FileOptions, load_problems
 from solorl.tasks.fitting import MAX_PROMPT_TOKENS
 from solorl.tasks.prepared import Prompt
 from solorl.tasks.task import Task, checked_prompt
-from solorl.training.episodes import run_episodes
+from solorl.training.episodes import Episode, run_episodes
 from solorl.training.origin import resolved
+from solorl.training.sampling import turn_by_turn
 from solorl.training.session import Session, closing
 from solorl.training.setup import Setup
 from solorl.training.stopping import Stop
@@ -65,12 +66,9 @@ class Speaker:
     def _answer(self, prompts: list[tuple[int, Prompt]], seed: int) -> list[str]:
         setup = self.setup
         decoding = replace(setup.decoding, prompt_logprob=False, state_positions=(), for_update=False)
-
-        def sample(requests: list[Request]) -> list[Sample]:
-            return self.session.call(lambda learner: learner.sample(requests, decoding))
-
-        episodes = [setup.new_episode(prompt, derive_seed(seed, "reply", number)) for number, prompt in prompts]
-        played = run_episodes(episodes, sample, lambda replies: [Score(None)] * len(replies), setup.task, setup.limits)
+        sample = turn_by_turn(self.session, decoding)
+        episodes = [Episode(prompt, derive_seed(seed, "reply", number)) for number, prompt in prompts]
+        played = run_episodes(episodes, sample, lambda replies: [Score(None)] * len(replies), setup.task)
         return [rollout.text for rollout in played]
 
 

@@ -17,6 +17,7 @@ from solorl.backends.ray.files import header, pieces
 from solorl.backends.ray.group import WorkerGroup
 from solorl.backends.ray.options import RayOptions
 from solorl.backends.ray.sharding import gather, scatter, shard_datums, shard_prompts
+from solorl.backends.ray.turns import shard_turn
 from solorl.backends.settings import Blueprint
 from solorl.errors import ModelLost
 from solorl.models import pretrained
@@ -69,9 +70,9 @@ class RayLearner:
         return self._code[name]
 
     def sample(self, requests: Sequence[Request], decoding: Decoding) -> list[Sample]:
-        shards = shard_prompts([request.prompt_ids for request in requests], self.workers)
+        shards, decodings = shard_turn(requests, decoding, self.workers)
         with self._working():
-            answers = self.group.each("sample", [(part, decoding) for part in scatter(requests, shards)])
+            answers = self.group.each("sample", list(zip(scatter(requests, shards), decodings, strict=True)))
         return list(gather(answers, shards).values())
 
     def logprobs(self, datums: Sequence[Datum], temperature: float, initial: bool = False) -> list[list[float]]:

@@ -128,8 +128,8 @@ class TreeAttention:
             nodes, visible = _padded(list(self.blocks(size, window)), self.stop)
             mask = additive(torch.as_tensor(visible, device=query.device), query.dtype).repeat(1, heads // groups, 1)
             self._plans[window] = torch.as_tensor(nodes.ravel(), device=query.device), [mask[:, None]]
-        nodes, (mask,) = self._plans[window]
-        keys, values = (_gather(each, nodes)[0].unflatten(1, (len(mask), -1)).transpose(0, 1) for each in (key, value))
+        index, (mask,) = self._plans[window]
+        keys, values = (_gather(each, index)[0].unflatten(1, (len(mask), -1)).transpose(0, 1) for each in (key, value))
         queries = pad(query[0], (0, 0, 0, -count % size)).unflatten(1, (-1, size)).transpose(0, 1)
         output = scaled_dot_product_attention(
             queries.reshape(len(mask), groups, -1, width), keys, values, mask, scale=scale

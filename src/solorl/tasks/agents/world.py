@@ -126,7 +126,8 @@ class World:
         return self._tools[call.name].checked(call)
 
     def _run(self, call: Call) -> tuple[Step, bool]:
-        step, text = Step(), call.fault
+        step = Step()
+        text: str | Step | None = call.fault
         if not (failed := bool(call.fault)):
             function, self._called = self._tools[call.name].function, True
             assert function
