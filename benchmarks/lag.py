@@ -1,8 +1,8 @@
 """Times steps at lag 0 and at lag 1, with a sampler that takes as long as the update.
 
 Usage: python -m benchmarks.lag [--steps 20] [--seconds 2]
-The learner is real, on one thread, and repeats its update until that takes about `--seconds`. The sampler is the tests'
-stand-in for vLLM, which holds each answer back as a device of its own would. Times are by the clock, from commit to commit.
+The learner is real, on one thread, and repeats its update until that takes about `--seconds`. The sampler is the
+tests' stand-in for vLLM, which holds each answer back as a device of its own would. Times are from commit to commit.
 """
 
 import argparse

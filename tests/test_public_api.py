@@ -94,7 +94,7 @@ KEYS = {
 
 
 def test_the_public_names():
-    classes = ["Baseline", "Problem", "Recipe", "Rollout", "Task"]
+    classes = ["Baseline", "Environment", "Problem", "Recipe", "Rollout", "Step", "Task"]
     assert solorl.__all__ == sorted([*SIGNATURES, *EXIT_STATUS, *classes])
     assert [getattr(solorl, name).__name__ for name in solorl.__all__] == solorl.__all__
     assert resources.files("solorl").joinpath("py.typed").is_file()

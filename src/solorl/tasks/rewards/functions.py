@@ -61,6 +61,10 @@ class UserFunction:
             "completions": [_completion(reply) for reply in replies],
             "completion_ids": [list(reply.sampled_ids) for reply in replies],
         }
+        if any(reply.messages for reply in replies):
+            given["transcripts"] = [copy.deepcopy(list(reply.messages)) for reply in replies]
+        if any(reply.environment is not None for reply in replies):
+            given["environments"] = [reply.environment for reply in replies]
         extras = {"trainer_state": progress, "log_extra": _discard, "log_metric": logged.recorder()}
         for key in self._required:
             if key not in given and key not in extras:
