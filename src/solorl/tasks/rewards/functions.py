@@ -131,7 +131,9 @@ def _listed(returned: Any, count: int) -> Any:
 
 
 def _completion(reply: Reply) -> Any:
-    return reply.text if isinstance(reply.problem.prompt, str) else [{"role": "assistant", "content": reply.text}]
+    if isinstance(reply.problem.prompt, str):
+        return reply.text
+    return copy.deepcopy(list(reply.messages)) or [{"role": "assistant", "content": reply.text}]
 
 
 def _discard(*args: Any, **kwargs: Any) -> None:
