@@ -35,13 +35,25 @@ class Browser:
         self._port, self._session = port, "/session"
         self._session += "/" + self._call("", capabilities={"alwaysMatch": wanted})["sessionId"]
 
-    def open(self, page: Path, width: int = 1200, scale: float = 1, dark: bool = False) -> None:
+    def open(self, page: Path, width: int = 1200, scale: float = 1, dark: bool = False, fragment: str = "") -> None:
         self._devtools(
             "Emulation.setDeviceMetricsOverride", width=width, height=900, deviceScaleFactor=scale, mobile=False
         )
         scheme = {"name": "prefers-color-scheme", "value": "dark" if dark else "light"}
         self._devtools("Emulation.setEmulatedMedia", features=[scheme])
-        self._call("/url", url=page.resolve().as_uri())
+        self._call("/url", url="about:blank")  # or a new fragment alone would not load the page again
+        self._call("/url", url=page.resolve().as_uri() + fragment)
+
+    def leave_and_return(self) -> None:
+        self._call("/url", url="about:blank")
+        self._call("/back")
+
+    def point_at(self, selector: str) -> None:
+        """Move the mouse to the middle of an element."""
+        node = f"document.querySelector({json.dumps(selector)})"
+        box = self.evaluate(f"{node}.scrollIntoView({{block: 'center'}}), {node}.getBoundingClientRect()")
+        middle = {"x": box["x"] + box["width"] / 2, "y": box["y"] + box["height"] / 2}
+        self._devtools("Input.dispatchMouseEvent", type="mouseMoved", **middle)
 
     def evaluate(self, expression: str) -> Any:
         return self._call("/execute/sync", script=f"return {expression}", args=[])

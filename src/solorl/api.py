@@ -79,7 +79,7 @@ def train(
     `overrides` maps dotted keys to values, as in `{"optimizer.lr": 1e-4}`. `rewards`, `task` and `baseline` take the
     place of the recipe's own. `quiet` shows warnings only.
     """
-    folder, loaded = _fixed(out), _load(recipe, overrides, rewards, task, baseline)
+    loaded = _as_begun(folder := _fixed(out), _load(recipe, overrides, rewards, task, baseline))
     require_installed(loaded.trackers)
     with _reporting(loaded, folder, quiet) as context:
         folders.inspect(folder, "run")
@@ -103,7 +103,7 @@ def compare(
 
     An arm's own keys win over `overrides`, `rewards`, `task` and `baseline`.
     """
-    folder, loaded = _fixed(out), _load(recipe, overrides, rewards, task, baseline)
+    loaded = _as_begun(folder := _fixed(out), _load(recipe, overrides, rewards, task, baseline))
     require_installed(_trackers_of_arms(loaded))
     with _reporting(loaded, folder, quiet) as context:
         return ExperimentResult(_folder(out), run_experiment(loaded, folder, context))
@@ -121,7 +121,7 @@ def sweep(
     quiet: bool = False,
 ) -> SweepResult:
     """Try the values of `[sweep]` on validation problems. It resumes, and takes its arguments, as `train` does."""
-    folder, loaded = _fixed(out), _load(recipe, overrides, rewards, task, baseline)
+    loaded = _as_begun(folder := _fixed(out), _load(recipe, overrides, rewards, task, baseline))
     require_installed(loaded.trackers)
     with _reporting(loaded, folder, quiet) as context:
         return SweepResult(_folder(out), run_sweep(loaded, folder, context))
@@ -194,6 +194,12 @@ def export(run: Folder, out: Folder, *, push_to_hub: str | None = None) -> Path:
 
 def _load(recipe: RecipeSource, overrides: Overrides, rewards: Any, task: Any, baseline: Any) -> Recipe:
     return load_recipe(recipe, overrides, _own(rewards, task, baseline))
+
+
+def _as_begun(folder: Path, recipe: Recipe) -> Recipe:
+    """A folder goes on with the defaults that it began with."""
+    edition = recipe.defaults if "defaults" in recipe.model_fields_set else folders.defaults_of(folder)
+    return recipe.model_copy(update={"defaults": edition or recipe.defaults})
 
 
 def _own(rewards: Any, task: Any, baseline: Any) -> dict[str, Any]:

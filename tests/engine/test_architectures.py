@@ -21,7 +21,9 @@ TEMPERATURE = 0.7
 on_both_kernels = pytest.mark.parametrize("native", [True, False], ids=["native", "torch"])
 
 
-def open_learner(architecture, rank=4, stored=torch.float32, held=torch.float32, device="cpu", **settings):
+def open_learner(
+    architecture, rank=4, stored=torch.float32, held=torch.float32, device="cpu", targets=None, **settings
+):
     """`stored` is the precision of the checkpoint that the weights might have come from."""
     policy = tiny.model(architecture)
     for weight in policy.parameters():
@@ -29,7 +31,7 @@ def open_learner(architecture, rank=4, stored=torch.float32, held=torch.float32,
     if architecture in tiny.TUNED:
         policy.set_attn_implementation("eager")  # the only one that applies Gemma's cap on attention scores
     if rank:
-        policy = add_lora(policy, rank, 8, 0)
+        policy = add_lora(policy, rank, 8, 0, targets)
     for name, weight in policy.named_parameters():
         if "lora_B" in name or name.endswith("bias"):
             torch.nn.init.normal_(weight, std=0.05)

@@ -56,6 +56,13 @@ def test_a_tape_of_only_some_rows_gives_the_same_bits_and_the_plain_gradient(arc
     assert_matches_plain(learner, batch)
 
 
+@on_both_kernels
+@pytest.mark.parametrize("layer", [0, 1])
+def test_layers_without_an_adapter_leave_the_plain_gradient(native, layer):
+    targets = [f"layers.{layer}.self_attn.q_proj", f"layers.{layer}.mlp.down_proj"]
+    assert_matches_plain(open_learner("llama", targets=targets, native_kernels=native), requests())
+
+
 @pytest.mark.parametrize("architecture", ["llama", "gemma2", "gpt2"])
 def test_torchs_kernels_keep_no_tape_of_sampling_and_memory_changes_no_gradient(architecture):
     live = open_learner(architecture, token_budget=40, native_kernels=False)

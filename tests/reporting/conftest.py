@@ -25,6 +25,22 @@ def finished_experiment(tiny_model, tmp_path_factory):
     return solorl.compare(recipe, tmp_path_factory.mktemp("experiment"), quiet=True)
 
 
+def thirds(completion_ids, **_):
+    return [ids[0] % 3 / 2 for ids in completion_ids]
+
+
+@pytest.fixture(scope="session")
+def three_arms(tiny_model, tmp_path_factory):
+    """From files, with two reward terms. Do not change it."""
+    folder = tmp_path_factory.mktemp("three")
+    task = {"train": runs.write_problems(folder / "problems.jsonl", runs.problems(60)), "eval_size": 30}
+    task |= {"rewards": [f"{__file__}:thirds", f"{runs.__file__}:starts_low"], "reward_weights": {"starts_low": 0}}
+    task |= {"eval_reward": "starts_low", "system": "Be brief.", "prefill": "So:", "instruction": ""}
+    arms = {"still": {}, "long": {"sampling.max_tokens": 30, "optimizer.lr": 0.1}, "fast": {"optimizer.lr": 0.3}}
+    recipe = runs.recipe(tiny_model, task=task, arms=arms, experiment={"seeds": [0, 1], "preflight": False})
+    return solorl.compare(recipe, folder / "out", quiet=True)
+
+
 @pytest.fixture
 def experiment(finished_experiment, tmp_path):
     return shutil.copytree(finished_experiment.folder, tmp_path / "experiment")

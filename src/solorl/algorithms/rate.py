@@ -9,10 +9,16 @@ import numpy as np
 
 from solorl.records import Datum
 
-TARGET, _SHORT_REPLY = 0.05, 5
+TARGET, _SHORT_REPLY = 0.2, 5
 """The KL divergence that an update should cause for each token, in replies of up to so many tokens."""
+_HALVED_AFTER = 24
+"""Updates. As the target falls, so does the noise in the last weights."""
+_FIRST_UPDATE = 4
+"""Adam's first step moves every weight by the whole rate, and so the policy about this many times as far."""
+_SATURATED = 1.0
+"""Beyond this, the measure no longer says by how much an update was too large."""
 LOWEST, HIGHEST = 1e-8, 1e-2
-_MEASURED_ROLLOUTS = 16
+_MEASURED_ROLLOUTS = 6
 _LARGEST_LOG_RATIO = 2.0
 
 
@@ -42,7 +48,7 @@ class AutoRate:
 
     def to_measure(self, datums: Sequence[Datum]) -> list[int]:
         """The datums on which to measure this update. That costs a forward pass, so it is soon done rarely."""
-        due = self.updates in (1, 2, 3, 4, 6, 12) or (self.updates > 0 and self.updates % 8 == 0)
+        due = self.updates in (1, 5) or (self.updates > 0 and self.updates % 12 == 0)
         active = (index for index, datum in enumerate(datums) if any(datum.advantages))
         return list(islice(active, _MEASURED_ROLLOUTS if due else 0))
 
@@ -50,8 +56,9 @@ class AutoRate:
         """After an update at the rate `used`, which caused the divergence `kl` on `datums`."""
         length = sum(sum(datum.action_mask) for datum in datums) / len(datums)
         target = TARGET * math.sqrt(_SHORT_REPLY / max(length, _SHORT_REPLY))
+        target *= _FIRST_UPDATE if self.updates == 1 else 1 / (1 + self.updates / _HALVED_AFTER)
         # The divergence grows with the square of the rate. One measurement is noisy, so later ones go half the way.
         ideal = used * math.sqrt(target / max(kl, 1e-12))
-        share, most = (1.0, 4.0) if self.updates == 1 else (0.5, 2.0)
-        change = min(max((ideal / self.lr) ** share, 1 / most), most)
+        share, most = (1.0, 3.0) if self.updates == 1 else (0.5, 2.0)
+        change = 1 / most if kl > _SATURATED else min(max((ideal / self.lr) ** share, 1 / most), most)
         return AutoRate(min(max(self.lr * change, LOWEST), HIGHEST), self.updates)

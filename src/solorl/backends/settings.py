@@ -17,7 +17,7 @@ class OptimizerSettings(Settings):
     type: str = "adamw"
     """`adamw`, `muon`, or a `torch.optim.Optimizer` class as `module:Name`, which gets the weights and `lr`."""
     lr: float | Literal["auto"] = 4e-5
-    """The peak learning rate, or `auto`, which sets it by how far updates move the policy."""
+    """The peak learning rate, or `auto`, which sets it by how far updates move the policy. Unset, AdamW's is `auto`."""
     betas: tuple[float, float] = (0.9, 0.95)
     """Adam's decay rates."""
     eps: float = Field(1e-8, gt=0)

@@ -135,7 +135,7 @@ class TunedEngine(Engine):
             known = tape.outputs(layer, rows)
             if layer in self._before:
                 recall = partial(tape.outputs, self._before[layer], rows)
-        anchor = torch.empty(0, requires_grad=True)
+        anchor = torch.empty(0, requires_grad=any(weight.requires_grad for weight in layer.parameters()))
         return _Deferred.apply(lambda inputs: forward(inputs, *args, **kwargs), known, recall, hidden, anchor)
 
     def run(self, tokens: Any, positions: Any, attend: Attend) -> Tensor:
@@ -241,7 +241,7 @@ class _Deferred(torch.autograd.Function):
 
     `known` is its output, if a tape has it. The graph is then cheap too, since the projections play their outputs.
     `recall` gives `hidden` again, which so need not be held beside its copy on the tape.
-    `anchor` requires a gradient, so that the backward pass comes here even under frozen embeddings.
+    `anchor` requires a gradient if the layer trains, so that the backward pass comes here and ends at the lowest such.
     """
 
     @staticmethod

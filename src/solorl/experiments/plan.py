@@ -9,8 +9,9 @@ from solorl.errors import InputError
 from solorl.experiments.evidence import compare_scores
 from solorl.experiments.looks import planned_looks, planned_seeds
 from solorl.experiments.scores import Scores
+from solorl.recipes.defaults import with_defaults
 from solorl.recipes.identity import changes
-from solorl.recipes.loading import arm_recipe
+from solorl.recipes.loading import arm_recipe, as_given
 from solorl.recipes.recipe import BudgetSettings, Recipe
 from solorl.records import fingerprint
 from solorl.store import layout
@@ -150,11 +151,13 @@ def _on_budget(recipe: Recipe, arm: str, seed: int, budget: BudgetSettings) -> R
     assert budget.amount is not None
     if not own.steps and ("steps" in recipe.arms[arm] or not budget.amount):  # a warm start alone
         return own.model_copy(update={"budget": BudgetSettings()})
+    if "steps" in recipe.arms[arm]:  # they were counted at the rollouts that the budget was
+        own = own.model_copy(update={"rollouts": own.rollouts})
     if budget.unit == "rollouts":
-        steps, spare = divmod(int(budget.amount), own.rollouts)
+        steps, spare = divmod(int(budget.amount), rollouts := with_defaults(own).rollouts)
         if spare or ("steps" in recipe.arms[arm] and own.steps != steps):
             raise InputError(
-                f"The arm {arm}, at {own.rollouts} rollouts a step"
+                f"The arm {arm}, at {rollouts} rollouts a step"
                 + f" for {own.steps} steps" * (not spare)
                 + f", cannot spend the {budget.amount:,.0f} rollouts that every arm gets. "
                 "Change its rollouts or steps, or set budget.amount."
@@ -175,7 +178,7 @@ def record_plan(folder: Path, plan: Plan, stored: dict[str, Any] | None) -> dict
         if changed:
             record["changes"].append({"time": now(), "from_hash": stored["hash"], "what": changed})
     record |= {"hash": fingerprint(plan.terms), "terms": plan.terms, "recipe": plan.recipe.to_json()}
-    record["code_hashes"] = codehash.version_in_use()
+    record |= {"given": as_given(plan.recipe), "code_hashes": codehash.version_in_use()}
     durable.write_json(folder / layout.PLAN, record)
     return record
 

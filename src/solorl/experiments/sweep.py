@@ -8,6 +8,7 @@ from typing import Any
 from solorl import codehash, durable, plugins, progress
 from solorl.errors import Diverged, InputError, RunError
 from solorl.experiments.trials import Trial, in_words, make_trials, round_shares
+from solorl.recipes.loading import as_given
 from solorl.recipes.recipe import Recipe
 from solorl.store import folder as folders
 from solorl.store import layout
@@ -61,6 +62,7 @@ def _plan(recipe: Recipe, trials: list[Trial], stored: dict[str, Any] | None, fo
         "kind": "sweep",
         "created": folders.now(),
         "recipe": recipe.to_json(),
+        "given": as_given(recipe),
         "code_hashes": codehash.version_in_use(),
         "shares": round_shares(len(trials)),
         "trials": [

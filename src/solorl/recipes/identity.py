@@ -43,6 +43,7 @@ UNHASHED_KEYS: frozenset[str] = frozenset(
     {
         "backend.shard",
         "callbacks",
+        "defaults",
         "epochs",
         "evaluation.keep_best",
         "evaluation.patience",

@@ -15,7 +15,7 @@ from pydantic.fields import FieldInfo
 from solorl import plugins
 from solorl.errors import InputError
 from solorl.recipes import built_in_recipes, counterparts, limits
-from solorl.recipes.recipe import MANY_RUNS, TYPED, Recipe
+from solorl.recipes.recipe import MANY_RUNS, TYPED, Recipe, plain
 from solorl.settings import Settings
 from solorl.tasks.files import is_hub_name
 from solorl.tasks.files.text import encoding_of
@@ -57,6 +57,11 @@ def trial_recipe(recipe: Recipe, settings: Table, origin: str) -> Recipe:
     if shared := [key for key in settings if key.partition(".")[0] in (*MANY_RUNS, "max_seconds")]:
         raise InputError(f"sweep.{shared[0]:.100}: this is no setting of one run. Remove it from [sweep].")
     return _one_run(recipe, settings, origin)
+
+
+def as_given(recipe: Recipe) -> Table:
+    """Only the keys that were set, as JSON. Unlike a list of every key, it leaves open what the recipe left open."""
+    return plain(_as_table(recipe))
 
 
 def _one_run(recipe: Recipe, changes: Table, origin: str) -> Recipe:

@@ -145,9 +145,11 @@ class Recipe(Settings):
     epochs: float | None = Field(None, gt=0, le=10**6)
     """In place of `steps`: as many as draw each training problem this often."""
     rollouts: int = Field(64, ge=1)
-    """Rollouts per step."""
+    """Rollouts per step. It is 32 where the method is left open too."""
     group_size: int = Field(1, ge=1)
-    """Rollouts per prompt."""
+    """Rollouts per prompt. Where neither this nor `[baseline]` is set, it is 8, with the baseline `winners`."""
+    defaults: Literal[1, 2] = 2
+    """Their edition. 1 is that of 0.1.0: one rollout per prompt, `kernel`, and a rate of 4e-5. A folder keeps its own."""
     checkpoint_every: int = Field(10, ge=1)
     """Steps between checkpoints. A resumed run replays the updates since the last one."""
     keep_checkpoints: int = Field(2, ge=1)
@@ -229,9 +231,9 @@ class Recipe(Settings):
             raise ValueError("curriculum.drop_uniform_groups without task.rewards drops everything. Remove it")
         if self.rollouts % self.group_size:
             raise ValueError(f"rollouts = {self.rollouts} is no multiple of group_size = {self.group_size}. Change one")
-        if self.group_size == 1 and self.baseline.type == "group":
+        if self.group_size == 1 and self.baseline.type in ("group", "winners"):
             raise ValueError(
-                'baseline.type = "group" at group_size = 1 makes every advantage zero. '
+                f'baseline.type = "{self.baseline.type}" at group_size = 1 makes every advantage zero. '
                 'Set group_size = 8, or baseline.type = "kernel"'
             )
         if self.group_size == 1 and self.curriculum.drop_uniform_groups:

@@ -1,7 +1,7 @@
 """The report's charts, as coordinates for the page's SVG."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from solorl.reporting.axes import Axis
@@ -11,7 +11,7 @@ Points = list[tuple[float, float]]
 Curve = dict[int, float]
 """A value by step."""
 
-_POINTS_A_CHART, _POINTS_A_LINE = 12_000, 200
+_POINTS_A_CHART, _POINTS_A_LINE = 4_000, 200
 _WIDE, _SMALL = (540, 290), (350, 215)
 _X_TITLES = {"rollouts": "rollouts", "seconds": "seconds of training"}
 _PHASES = {"sample_seconds": "sampling", "grade_seconds": "grading", "update_seconds": "updating"}
@@ -46,6 +46,7 @@ HEALTH = [
     Metric("kl", "Distance from the start", "nats a token", "The KL divergence, under loss.kl_penalty."),
     Metric("reward_std", "Spread of the reward", "standard deviation", "At 0, there is nothing to learn from."),
     Metric("reply_tokens_mean", "Reply length", "tokens"),
+    Metric("lr", "Learning rate", "rate", "After the schedule."),
     Metric("gradient_norm", "Gradient norm", "L2 norm", "Before clipping."),
     Metric("truncated_share", "Truncated replies", "%", "Those that reached sampling.max_tokens.", 100),
     Metric("turns_mean", "Turns", "in an episode"),
@@ -62,6 +63,8 @@ class Line:
     points: Points
     faint: bool
     """For a seed, where its arm's mean is drawn too."""
+    values: Points = field(default_factory=list)
+    """The points in the axes' units, from which the page reads values and draws again."""
 
 
 @dataclass(frozen=True)
@@ -81,7 +84,18 @@ def learning_charts(study: Study) -> list[Chart]:
         accuracy = Metric("accuracy", "Held-out score", "mean score")
     charts = [_metric_chart(study, reward, against, _WIDE) for against in _X_TITLES]
     charts += [_chart(study, accuracy, against, _WIDE, lambda run: run.accuracies) for against in _X_TITLES]
+    validation = replace(accuracy, title=accuracy.title.replace("Held-out", "Validation"))
+    charts.append(_chart(study, validation, "rollouts", _WIDE, lambda run: run.validations))
     return [chart for chart in charts if chart]
+
+
+def warm_start_chart(study: Study) -> Chart | None:
+    width = max(1, max(len(run.warm_start) for run in study.runs) * len(study.runs) // _POINTS_A_CHART * 4)
+    lines = []
+    for run in study.runs:
+        points = _averaged([row["loss"] for row in run.warm_start], width)
+        lines.append(Line(run.name, study.index(run.arm), list(points.items()), faint=False))
+    return _placed(Metric("loss", "Loss on the demonstrations", "nats a token"), "steps", _WIDE, lines)
 
 
 def small_charts(study: Study, metrics: Sequence[Metric]) -> list[Chart]:
@@ -103,31 +117,34 @@ def steps_a_point(study: Study) -> int:
 
 def _metric_chart(study: Study, metric: Metric, against: str, size: tuple[int, int]) -> Chart | None:
     width = steps_a_point(study)
+    return _chart(study, metric, against, size, lambda run: _averaged(run.metrics.get(metric.key, []), width))
 
-    def averaged(run: RunFiles) -> Curve:
-        values = run.metrics.get(metric.key, [])
-        bins = {
-            min(start + width, len(values)): values[start : start + width] for start in range(0, len(values), width)
-        }
-        known = {step: [value for value in part if value is not None] for step, part in bins.items()}
-        return {step: mean(part) for step, part in known.items() if part}
 
-    return _chart(study, metric, against, size, averaged)
+def _averaged(values: list[float | None], width: int) -> Curve:
+    bins = {min(start + width, len(values)): values[start : start + width] for start in range(0, len(values), width)}
+    known = {step: [value for value in part if value is not None] for step, part in bins.items()}
+    return {step: mean(part) for step, part in known.items() if part}
 
 
 def _chart(
     study: Study, metric: Metric, against: str, size: tuple[int, int], curve_of: Callable[[RunFiles], Curve]
 ) -> Chart | None:
-    found = [line for arm in study.arms for line in _lines(study, arm, against, curve_of) if line.points]
-    if not (every := [point for line in found for point in line.points]):
+    lines = [line for arm in study.arms for line in _lines(study, arm, against, curve_of)]
+    return _placed(metric, _X_TITLES[against], size, lines)
+
+
+def _placed(metric: Metric, x_title: str, size: tuple[int, int], lines: list[Line]) -> Chart | None:
+    lines = [
+        replace(line, values=[(float(f"{x:.6g}"), float(f"{y * metric.scale:.4g}")) for x, y in line.points])
+        for line in sorted(lines, key=lambda line: not line.faint)
+        if line.points
+    ]
+    if not (every := [(x, y * metric.scale) for line in lines for x, y in line.points]):
         return None
     marked = [] if metric.marked is None else [metric.marked]
-    x = Axis.around(_X_TITLES[against], [0, *(x for x, _ in every)], 58, size[0] - 18, size[0] // 80)
-    y = Axis.around(metric.unit, [*marked, *(y * metric.scale for _, y in every)], size[1] - 42, 10, size[1] // 50)
-    lines = [
-        replace(line, points=[(x.place(a), y.place(b * metric.scale)) for a, b in line.points])
-        for line in sorted(found, key=lambda line: not line.faint)
-    ]
+    x = Axis.around(x_title, [0, *(x for x, _ in every)], 58, size[0] - 18, size[0] // 80)
+    y = Axis.around(metric.unit, [*marked, *(y for _, y in every)], size[1] - 42, 10, size[1] // 50)
+    lines = [replace(line, points=[(x.place(a), y.place(b * metric.scale)) for a, b in line.points]) for line in lines]
     return Chart(metric, size, x, y, lines, dots=metric.key == "accuracy" and len(every) <= 30 * len(lines))
 
 
@@ -136,7 +153,7 @@ def _lines(study: Study, arm: str, against: str, curve_of: Callable[[RunFiles], 
     index, runs, curves = study.index(arm), study.arms[arm], []
     for run in runs:
         spent = run.spent(against)
-        curves.append({step: (spent[step], value) for step, value in curve_of(run).items()})
+        curves.append({step: (spent[step], value) for step, value in curve_of(run).items() if step <= run.steps})
     finished = [curve for run, curve in zip(runs, curves, strict=True) if run.summary]
     shared = sorted(set.intersection(*map(set, finished))) if len(finished) > 1 else []
     has_mean = len(shared) > 1

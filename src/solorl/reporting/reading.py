@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import accumulate
@@ -37,6 +38,17 @@ class RunFiles:
     """Empty unless the run is finished."""
     final_rows: Rows = field(default_factory=list)
     failure: dict[str, Any] = field(default_factory=dict)
+
+    @cached_property
+    def warm_start(self) -> Rows:
+        """The metrics of its steps on demonstrations."""
+        with suppress(durable.Damaged):
+            return durable.read_rows(self.folder / layout.WARM_START / layout.METRICS)
+        return []
+
+    @property
+    def validations(self) -> dict[int, float]:
+        return {int(step): value for step, value in self.summary.get("validation", {}).get("scores", {}).items()}
 
     @property
     def name(self) -> str:

@@ -4,33 +4,59 @@ import re
 import shlex
 from collections.abc import Mapping
 from contextlib import suppress
-from pathlib import PurePosixPath, PureWindowsPath
+from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Any
 
 import tomlkit
 from tomlkit.exceptions import ConvertError
 
 _PATH_KEYS = re.compile(
-    r"model\.(name|adapter|tokenizer|chat_template)|task\.(train|eval|eval_sets\..+|validation|rewards)|\w+\.type|callbacks"
+    r"(arms\.[^.]+\.)?(model\.(name|adapter|tokenizer|chat_template)|\w+\.type|callbacks|warm_start\.data|teacher\.name"
+    r"|sampler\.folder|task\.(train|eval|eval_sets\..+|validation|rewards|eval_reward|tools|environment(\..+)?))"
 )
 _PRIVATE = re.compile(r"[._](url|address|key|token|secret|password)$")
 
 
-def dotted(table: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """The keys that are set, without the folders of this machine the address of a server, or a credential."""
+def dotted(table: Mapping[str, Any], prefix: str = "", folders: bool = False) -> dict[str, Any]:
+    """The keys that are set, without the address of a server or a credential. `folders` keeps paths whole."""
     flat: dict[str, Any] = {}
     for name, value in table.items():
         key = prefix + tomlkit.key(name).as_string()
         if isinstance(value, Mapping):
-            flat |= dotted(value, f"{key}.")
+            flat |= dotted(value, f"{key}.", folders)
         elif value is not None and not _PRIVATE.search(key):
-            flat[key] = short_name(value) if _PATH_KEYS.fullmatch(key) else value
+            flat[key] = (_from_home if folders else short_name)(value) if _PATH_KEYS.fullmatch(key) else value
     return flat
 
 
 def as_toml(recipe: Mapping[str, Any]) -> str:
-    shared = {key: value for key, value in recipe.items() if key != "arms"}
+    shared = {key: value for key, value in _in_use(recipe).items() if key != "arms"}
     return "\n".join(f"{key} = {_toml(value)}" for key, value in dotted(shared).items())
+
+
+def to_run_again(recipe: Mapping[str, Any]) -> str:
+    """With its arms, and with whole paths. An arm that sets nothing is an empty table."""
+    keys = dotted({"defaults": 1} | _in_use(recipe), folders=True)
+    lines = [f"{key} = {_toml(value)}" for key, value in keys.items()]
+    arms = [f"arms.{tomlkit.key(arm).as_string()}" for arm in recipe.get("arms", ())]
+    of_arms = [[line for line in lines if line.startswith(f"{arm}.")] or [f"{arm} = {{}}"] for arm in arms]
+    shared = [line for line in lines if not line.startswith("arms.")]
+    return "\n\n".join(map("\n".join, [shared, *of_arms]))
+
+
+def _in_use(recipe: Mapping[str, Any]) -> dict[str, Any]:
+    """Without the tables that stand only as their defaults, which a recipe would be refused for."""
+    needs = {"warm_start": "data", "teacher": "name", "sampler": "base_url"}
+    unused = [name for name, key in needs.items() if recipe.get(name, {}).get(key, True) is None]
+    return {name: value for name, value in recipe.items() if name not in unused}
+
+
+def _from_home(value: Any) -> Any:
+    """The home folder is written as ~, since its name is usually its owner's."""
+    if isinstance(value, list):
+        return [_from_home(item) for item in value]
+    home = f"{Path.home()}/"
+    return f"~/{value.removeprefix(home)}" if isinstance(value, str) and value.startswith(home) else value
 
 
 def as_overrides(settings: Mapping[str, Any]) -> str:

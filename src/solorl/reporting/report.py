@@ -10,13 +10,19 @@ import jinja2
 
 from solorl import durable
 from solorl.errors import RunError
-from solorl.reporting import charts, recipe_text, tables, viewer
+from solorl.reporting import charts, recipe_text, tables
+from solorl.reporting.excerpts import encode
 from solorl.reporting.formats import amount, score
+from solorl.reporting.items import items
+from solorl.reporting.pairs import pair_table
 from solorl.reporting.reading import Study, read_study
+from solorl.reporting.rollouts import rollouts
+from solorl.reporting.troubles import troubles
 from solorl.store import layout
 
 NAME = layout.REPORT
 _PAGE = Path(__file__).with_name("page")
+_PARTS = ("report.css", "view.js", "lists.js", "curves.js")
 
 
 def report(folder: str | os.PathLike[str]) -> Path:
@@ -31,8 +37,9 @@ def report(folder: str | os.PathLike[str]) -> Path:
 
 
 def _render(study: Study) -> str:
-    style, script = ((_PAGE / name).read_text(encoding="utf-8") for name in ("report.css", "report.js"))
-    (rollouts, journal_notes), (items, disagreements) = viewer.rollouts(study), viewer.items(study)
+    style, *scripts = ((_PAGE / name).read_text(encoding="utf-8") for name in _PARTS)
+    script, shown, (listed, disagreements) = "\n".join(scripts), rollouts(study), items(study)
+    data = {"arms": list(study.arms) if study.plan else [], "items": listed}
     return _template().render(
         study=study,
         charts=charts,
@@ -46,12 +53,15 @@ def _render(study: Study) -> str:
             f"default-src 'none'; style-src {_allowed(style)}; script-src {_allowed(script)}; "
             "img-src data:; base-uri 'none'; form-action 'none'"
         ),
-        data=viewer.encode({"arms": list(study.arms) if study.plan else [], "rollouts": rollouts, "items": items}),
-        rollouts_shown=len(rollouts),
+        data=encode(data | {"rollouts": shown.rows, "prompts": shown.prompts}),
+        troubles=troubles(study),
+        pairs=pair_table(study),
+        shown=shown,
+        sides=[answer["side"] for item in listed[:1] for answer in item["answers"]],
         rollouts_trained=sum(run.spent("trained_rollouts")[-1] for run in study.runs),
-        items_shown=len(items),
+        items_shown=len(listed),
         disagreements=disagreements,
-        notes=[*dict.fromkeys(note for run in study.runs for note in run.manifest.get("notes", ())), *journal_notes],
+        notes=[*dict.fromkeys(note for run in study.runs for note in run.manifest.get("notes", ())), *shown.notes],
     )
 
 
@@ -64,7 +74,7 @@ def _template() -> jinja2.Template:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters |= {"whole": "{:,.0f}".format, "amount": amount}
+    environment.filters |= {"whole": "{:,.0f}".format, "amount": amount, "json": encode}
     return environment.get_template("report.jinja")
 
 

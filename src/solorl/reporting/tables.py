@@ -48,6 +48,35 @@ def results(study: Study) -> Table:
     return Table(["Arm", "Before", "After", *by_seed, "Rollouts", "Computed tokens", "Seconds", "Problems seen"], rows)
 
 
+def phases(study: Study) -> Table:
+    """Of the arms with a warm start, as means over their finished seeds."""
+    rows = []
+    for arm, runs in study.arms.items():
+        if done := [run.summary for run in runs if "warm_start" in run.summary]:
+            paths = [("accuracy_before",), ("warm_start", "accuracy"), ("accuracy",)]
+            scores = [_mean_score([_at(each, path) for each in done], study.fractions) for path in paths]
+            counts = [done[0]["warm_start"]["demonstrations"], done[0]["warm_start"]["steps"], done[0]["steps"]]
+            rows.append([arm, *scores, *(f"{count:,}" for count in counts)])
+    scored = ["Untrained", "After the warm start", "After RL"]
+    return Table(["Arm", *scored, "Demonstrations", "Steps on them", "Steps of RL"], rows)
+
+
+def choices(study: Study) -> Table:
+    """What runs chose for themselves: a rate, and their best step on validation."""
+    rows = []
+    for run in study.runs:
+        rates = run.metrics.get("lr") if run.manifest and run.manifest["recipe"]["optimizer"]["lr"] == "auto" else ()
+        step = run.summary.get("best_step")
+        rate = f"{rates[0]:.2g} at first, {rates[-1]:.2g} at last" if rates else ""
+        best = "" if step is None else f"{step:,}, with {score(run.validations.get(step), study.fractions)}"
+        rows.append(
+            [run.arm, str(run.seed), rate, best + ", and it stopped early" * bool(run.summary.get("stopped_early"))]
+        )
+    header = ["Arm", "Seed", "Chosen rate", "Best step on validation"]
+    used = [index for index in range(len(header)) if any(row[index] for row in rows)]
+    return Table([header[index] for index in used], [[row[index] for index in used] for row in rows if any(row[2:])])
+
+
 def pace(record: Mapping[str, Any], fractions: bool) -> Table:
     """Of `time-to-accuracy.json`."""
     rows = [[record["control"], amount(record["control_seconds"]), "its whole run", "100%"]]

@@ -57,6 +57,14 @@ def code_hashes(folder: Path) -> int:
     return codehash.VERSION
 
 
+def defaults_of(folder: Path) -> int | None:
+    """The edition of the defaults that the folder began with, if it has begun."""
+    with suppress(OSError, SolorlError):
+        if manifest := read_manifest(folder):
+            return manifest.get("recipe", {}).get("defaults", 1)
+    return None
+
+
 def inspect(folder: Path, kind: str) -> dict[str, Any] | None:
     """The manifest of a folder of this kind, or None for a new or empty folder. Any other folder is refused."""
     try:

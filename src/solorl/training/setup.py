@@ -11,6 +11,7 @@ from solorl.backends.protocol import Decoding
 from solorl.backends.settings import Blueprint
 from solorl.errors import InputError
 from solorl.models import pretrained
+from solorl.recipes.defaults import choices, with_defaults
 from solorl.recipes.identity import as_json, recipe_identity
 from solorl.recipes.recipe import MANY_RUNS, Recipe
 from solorl.recipes.teaching import TeacherSettings, WarmStartSettings
@@ -32,7 +33,11 @@ def prepare_task(recipe: Recipe, needs_validation: bool = False) -> PreparedTask
 
 
 def introduce(setups: Sequence["Setup"]) -> None:
-    """Show the first prompt and the first demonstration, and give each warning once."""
+    """Say what was chosen, show the first prompt and the first demonstration, and give each warning once."""
+    for chosen in dict.fromkeys(setup.choices for setup in setups if setup.choices):
+        logger.info(
+            "%s", chosen if all(setup.choices for setup in setups) else f"Where an arm leaves it open. {chosen}"
+        )
     logger.info("%s", setups[0].task.introduction())
     for warm_start, task in [(setup.warm_start, setup.task) for setup in setups if setup.warm_start][:1]:
         logger.info("%s", warm_start.demonstrations.introduction(task.chat.tokenizer))
@@ -53,7 +58,8 @@ class Setup:
     ) -> None:
         if trains and not recipe.task.can_train:
             raise InputError("The recipe has only task.eval, which is enough for `solorl eval`. Set task.train too.")
-        recipe = _with_bounded_loss(resolved(recipe))
+        self.choices = choices(recipe) if recipe.steps else None
+        recipe = _with_bounded_loss(resolved(with_defaults(recipe) if trains else recipe))
         self.task = task or prepare_task(recipe)
         self.recipe = recipe = in_steps(recipe, len(self.task.train))
         longest = self.task.longest_prompt + recipe.sampling.max_tokens

@@ -1,0 +1,47 @@
+"""The choices that a recipe leaves open: the method and the rate. A stored run keeps the edition that it began with."""
+
+from typing import Any
+
+from solorl.algorithms.baselines.winners import WinnersSettings
+from solorl.recipes.recipe import Recipe
+
+_ROLLOUTS = 32
+_GROUP_SIZES = (8, 6, 10, 7, 9, 12, 5, 4, 11, 13)
+"""The first that divides `rollouts` is taken."""
+
+
+def with_defaults(recipe: Recipe) -> Recipe:
+    changes = _method(recipe) | _rate(recipe)
+    return recipe.model_copy(update=changes) if changes else recipe
+
+
+def choices(recipe: Recipe) -> str | None:
+    """What `with_defaults` chooses, in words."""
+    parts = []
+    if method := _method(recipe):
+        size = method["group_size"]
+        parts.append(
+            f"{method['rollouts'] // size} prompts a step with {size} rollouts each, trained on those that beat their "
+            f'group (rollouts = {method["rollouts"]}, group_size = {size}, baseline.type = "winners")'
+        )
+    if _rate(recipe):
+        parts.append('a rate that sets itself (optimizer.lr = "auto")')
+    return f"Chosen by default: {', and '.join(parts)}." if parts else None
+
+
+def _method(recipe: Recipe) -> dict[str, Any]:
+    """A teacher teaches every rollout, and at temperature 0 a group's are all alike, so those keep one a prompt."""
+    given = recipe.model_fields_set
+    rollouts = recipe.rollouts if "rollouts" in given else _ROLLOUTS
+    sizes = [size for size in _GROUP_SIZES if rollouts % size == 0]
+    left_open = "group_size" not in given and not ("baseline" in given and recipe.baseline.model_fields_set)
+    if recipe.defaults < 2 or not (left_open and sizes and recipe.sampling.temperature) or recipe.teacher.on:
+        return {}
+    return {"rollouts": rollouts, "group_size": sizes[0], "baseline": WinnersSettings(type="winners")}
+
+
+def _rate(recipe: Recipe) -> dict[str, Any]:
+    optimizer = recipe.optimizer
+    if recipe.defaults < 2 or "lr" in optimizer.model_fields_set or optimizer.type != "adamw":
+        return {}
+    return {"optimizer": optimizer.model_copy(update={"lr": "auto"})}
