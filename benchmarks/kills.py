@@ -27,6 +27,7 @@ os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1", TOKENIZERS_PARA
 
 import solorl
 from tests import runs, tiny
+from tests.tasks.agents import worlds
 from tests.training import faulty
 from tests.training.folders import ARMS, read, results
 
@@ -45,10 +46,15 @@ def commands(model: str) -> dict[str, Command]:
         loss=dict(type="ppo", updates_per_batch=2),
         curriculum__drop_uniform_groups=True,
     )
+    game = {"environment": f"{worlds.__file__}:Dice", "train_size": 50, "eval_size": 4}
+    shown = [{"prompt": row["question"], "completion": row["answer"]} for row in runs.problems(12)]
+    taught = recipe(steps=4, warm_start=dict(data=shown, batch_size=2), teacher__name=model, optimizer__lr="auto")
     return {
         "train, LoRA": partial(solorl.train, recipe(steps=12), quiet=True),
         "train, all weights": partial(solorl.train, filtered, quiet=True),
         "compare": partial(solorl.compare, recipe(steps=5, arms=ARMS), quiet=True),
+        "episodes": partial(solorl.train, recipe(steps=6) | {"task": game}, quiet=True),
+        "warm start and teacher": partial(solorl.train, taught, quiet=True),
     }
 
 
@@ -82,12 +88,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kills", type=int, default=200)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--only", action="append", help="such as episodes; by default every kind of run")
     arguments = parser.parse_args()
     chance, phases, trials = random.Random(arguments.seed), Counter[str](), Counter[str]()
     with tempfile.TemporaryDirectory() as scratch:
         os.environ[faulty.SAMPLE_LOG] = f"{scratch}/sampled.log"
         folder, cases = Path(scratch, "out"), []
         for name, command in commands(tiny.save(Path(scratch, "model"))).items():
+            if arguments.only and name not in arguments.only:
+                continue
             command(folder)
             expected = results(folder)
             shutil.rmtree(folder)

@@ -94,8 +94,15 @@ def arm_setups(recipe: Recipe, seeds: list[int]) -> dict[str, list[Setup]]:
 
 
 def _in_steps(recipe: Recipe) -> Recipe:
-    """Epochs are those of the recipe outside its arms, since all arms get one budget."""
-    return epochs_in_steps(recipe, len(prepare_task(recipe).train)) if recipe.epochs and recipe.arms else recipe
+    """Epochs and rollouts are those of the recipe outside its arms, since all arms get one budget."""
+    arms = [arm_recipe(recipe, arm, recipe.seed) for arm in recipe.arms]
+    if arms and not recipe.budget.amount:  # then equal steps mean equal budgets, whichever arms leave the method open
+        all_open = all(with_defaults(own).rollouts != own.rollouts for own in arms)
+        recipe = recipe.model_copy(update={"rollouts": (with_defaults(arms[0]) if all_open else recipe).rollouts})
+    if not (recipe.epochs and arms):
+        return recipe
+    steps = epochs_in_steps(with_defaults(recipe), len(prepare_task(recipe).train)).steps
+    return recipe.model_copy(update={"steps": steps, "epochs": None})
 
 
 def _contrasts(recipe: Recipe, control: str) -> list[dict[str, Any]]:
@@ -151,7 +158,7 @@ def _on_budget(recipe: Recipe, arm: str, seed: int, budget: BudgetSettings) -> R
     assert budget.amount is not None
     if not own.steps and ("steps" in recipe.arms[arm] or not budget.amount):  # a warm start alone
         return own.model_copy(update={"budget": BudgetSettings()})
-    if "steps" in recipe.arms[arm]:  # they were counted at the rollouts that the budget was
+    if "steps" in recipe.arms[arm] and recipe.budget.amount:  # it has to stay a whole number of those steps
         own = own.model_copy(update={"rollouts": own.rollouts})
     if budget.unit == "rollouts":
         steps, spare = divmod(int(budget.amount), rollouts := with_defaults(own).rollouts)

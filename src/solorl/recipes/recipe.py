@@ -149,7 +149,7 @@ class Recipe(Settings):
     group_size: int = Field(1, ge=1)
     """Rollouts per prompt. Where neither this nor `[baseline]` is set, it is 8, with the baseline `winners`."""
     defaults: Literal[1, 2] = 2
-    """Their edition. 1 is that of 0.1.0: one rollout per prompt, `kernel`, and a rate of 4e-5. A folder keeps its own."""
+    """Their edition. 1 is that of 0.1.0: one rollout per prompt, `kernel`, a rate of 4e-5. A folder keeps its own."""
     checkpoint_every: int = Field(10, ge=1)
     """Steps between checkpoints. A resumed run replays the updates since the last one."""
     keep_checkpoints: int = Field(2, ge=1)
