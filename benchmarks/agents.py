@@ -3,8 +3,8 @@
     python benchmarks/agents.py learn --out runs/agents    # it resumes
     python benchmarks/agents.py speed                      # run nothing beside it
 
-For `speed`, both trainers get the tool example's prompts and function, Qwen 2.5's chat template, which is the nearest to
-SmolLM2's that TRL can call tools with, and SmolLM2-135M after a short warm start on calls in that template.
+For `speed`, both trainers get the tool example's prompts and function, Qwen 2.5's chat template, which is the nearest
+to SmolLM2's that TRL can call tools with, and SmolLM2-135M after a short warm start on calls in that template.
 """
 
 import argparse

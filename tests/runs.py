@@ -37,6 +37,7 @@ def recipe(model, **overrides):
     return {
         "steps": 3,
         "rollouts": 8,
+        "group_size": 1,
         "checkpoint_every": 2,
         "model": {"name": model, "lora_rank": 4},
         "task": {"train": problems(), "eval_size": 6, "rewards": [f"{__file__}:low_ids"], "instruction": ""},
