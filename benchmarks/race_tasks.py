@@ -16,12 +16,11 @@ class Entry(NamedTuple):
 
 TASKS = {
     "largest": Entry(1e-3, 32),
-    "second": Entry(1e-3, 32),
     "story": Entry(5e-4, 32, length=4),
     "arithmetic": Entry(3e-4, 32),
     "after": Entry(1e-3, 32),
 }
-"""The defaults were chosen on the first three."""
+"""The defaults were chosen on the first two, and on `after` with other seeds."""
 ITEMS = 200
 _SHORT = {"system": "", "prefill": "The answer is", "rewards": ["first_integer"]}
 _STORIES = [
@@ -31,11 +30,6 @@ _STORIES = [
     ("{name} has {a} {things}. Kim has {b} fewer than {name}. How many {things} does Kim have?", -1),
     ("{name} has {a} {things} and Kim has {b}. How many more {things} does {name} have?", -1),
 ]
-
-
-def second(rng: random.Random) -> tuple[str, int]:
-    numbers = rng.sample(range(100), rng.randint(3, 5))
-    return f"Second number in {', '.join(map(str, numbers))}?", numbers[1]
 
 
 def after(rng: random.Random) -> tuple[str, int]:
@@ -64,6 +58,5 @@ def tables(name: str) -> dict[str, Any]:
     if name == "story":
         plain = {"system": "", "rewards": [f"{__file__}:last_integer"]}
         return {"task": _split(story) | plain, "sampling": {"max_tokens": 48}}
-    own = {"second": second, "after": after}
-    task = _split(own[name]) | _SHORT if name in own else {"name": name, "eval_size": ITEMS}
+    task = _split(after) | _SHORT if name == "after" else {"name": name, "eval_size": ITEMS}
     return {"task": task, "sampling": {"max_tokens": 5}}

@@ -88,7 +88,7 @@ def test_a_judges_ratings_are_the_reward_and_unreadable_ones_are_left_out(exampl
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         monkeypatch.setenv("JUDGE_URL", f"http://127.0.0.1:{server.server_port}/v1")
         monkeypatch.setenv("JUDGE_MODEL", "stand-in")
-        row = runs.rows(example("judge", "sampling.max_tokens=4") / "metrics.jsonl")[0]
+        row = runs.rows(example("judge", "sampling.max_tokens=4", "group_size=1") / "metrics.jsonl")[0]
         server.shutdown()
     assert row["reward_mean"] == pytest.approx(0.7) and 0 < row["ungraded"] == row["logged/unreadable_ratings"]
 

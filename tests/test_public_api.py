@@ -57,7 +57,7 @@ OPTIONS = {
 KEYS = {
     "": (
         "seed steps rollouts group_size checkpoint_every max_seconds strict trackers arms sweep "
-        "epochs keep_checkpoints callbacks"
+        "epochs keep_checkpoints callbacks defaults"
     ),
     "model": (
         "name adapter tokenizer lora_rank lora_alpha dtype "

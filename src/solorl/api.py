@@ -20,7 +20,7 @@ from solorl.experiments.sweep import run_sweep
 from solorl.models import publishing
 from solorl.preflight.run import preflight
 from solorl.recipes.loading import Overrides, RecipeSource, arm_recipe, load_recipe
-from solorl.recipes.recipe import Recipe
+from solorl.recipes.recipe import NOTHING_TO_TRAIN, Recipe
 from solorl.reporting.callbacks import Callbacks
 from solorl.reporting.model_card import model_card
 from solorl.reporting.progress import Display
@@ -80,6 +80,8 @@ def train(
     place of the recipe's own. `quiet` shows warnings only.
     """
     loaded = _as_begun(folder := _fixed(out), _load(recipe, overrides, rewards, task, baseline))
+    if not (loaded.steps or loaded.warm_start.on):  # its arms might train, so the recipe itself lets this pass
+        raise InputError(f"{NOTHING_TO_TRAIN}.")
     require_installed(loaded.trackers)
     with _reporting(loaded, folder, quiet) as context:
         folders.inspect(folder, "run")

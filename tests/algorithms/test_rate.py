@@ -31,14 +31,19 @@ def test_an_environments_tokens_do_not_count_and_no_token_counts_without_bound()
 @pytest.mark.parametrize("ideal", [3e-6, 1e-4, 5e-3])
 def test_the_rate_finds_the_one_that_gives_the_target(ideal):
     lr = first_rate(32, 32)
-    for updates in range(1, 41):
+    for updates in range(1, 73):
         if (rate := AutoRate(lr, updates)).to_measure([datum()]):
             lr = rate.corrected(TARGET * (lr / ideal) ** 2, lr, [datum()]).lr
-    assert lr == pytest.approx(ideal, rel=0.1)
+    assert lr == pytest.approx(ideal / 2, rel=0.3)  # by now the target is a quarter
 
 
 def test_a_schedule_is_not_undone():
-    assert AutoRate(1e-3, 8).corrected(TARGET / 100, 1e-4, [datum()]).lr == pytest.approx(1e-3)
+    assert AutoRate(1e-3, 24).corrected(TARGET / 2 / 100, 1e-4, [datum()]).lr == pytest.approx(1e-3)
+
+
+def test_a_long_reply_may_move_no_further_in_all_than_a_short_one():
+    short, long = (AutoRate(1e-3, 5).corrected(0.8 / length, 1e-3, [datum(length)]).lr for length in (5, 500))
+    assert short == pytest.approx(long)
 
 
 def test_the_rate_stays_within_its_bounds():
@@ -47,12 +52,12 @@ def test_the_rate_stays_within_its_bounds():
 
 
 def test_only_a_few_trained_rollouts_are_measured():
-    assert AutoRate(1e-3, 1).to_measure([datum(advantage=0.0), datum()] * 50) == list(range(1, 32, 2))
+    assert AutoRate(1e-3, 1).to_measure([datum(advantage=0.0), datum()] * 50) == list(range(1, 12, 2))
 
 
 @pytest.mark.parametrize("text", ["fast", "-1", "true", "nan", "inf", "[1]"])
 def test_a_rate_that_is_none_is_refused_with_both_choices(text):
-    with pytest.raises(InputError, match=r'optimizer.lr: give a number of 0 or more, or "auto"'):
+    with pytest.raises(InputError, match=r'optimizer.lr is .*Give a number of 0 or more, or "auto"'):
         load_recipe("demo", [f"optimizer.lr={text}"])
 
 

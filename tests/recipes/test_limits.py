@@ -12,7 +12,8 @@ from solorl.recipes.recipe import TYPED
 def with_its_type(key, value):
     table, _, name = key.partition(".")
     kinds = [kind for kind, settings in TYPED.get(table, {}).items() if name in settings.model_fields]
-    return {f"{table}.type": kind for kind in kinds[:1]} | {key: value}
+    needed = {"sampler.type": "vllm", "sampler.base_url": "http://127.0.0.1:9"} if table == "sampler" else {}
+    return {f"{table}.type": kind for kind in kinds[:1]} | needed | {key: value}
 
 
 def refusal(*arguments):

@@ -14,6 +14,7 @@ from solorl.training.setup import Setup
 from solorl.training.starts import start_name
 
 RECIPE = Path(__file__).with_name("files") / "recipe.toml"
+AS_BEGUN = {"defaults": 1}  # what a folder of that release gives its recipe
 IDENTITIES = {
     "seed=0": "7fa79df852a17e36",
     "baseline.type=group group_size=2 baseline.std_scaling=true": "40969e5d81551e76",
@@ -44,7 +45,7 @@ def test_fingerprints_and_seeds():
 
 @pytest.mark.parametrize("overrides", IDENTITIES)
 def test_identities(overrides):
-    assert fingerprint(Setup(load_recipe(RECIPE, overrides.split())).identity) == IDENTITIES[overrides]
+    assert fingerprint(Setup(load_recipe(RECIPE, AS_BEGUN, overrides.split())).identity) == IDENTITIES[overrides]
 
 
 def test_the_names_of_the_start_the_data_and_the_evaluator():
@@ -69,7 +70,7 @@ def test_the_names_of_the_start_the_data_and_the_evaluator():
 
 
 def test_the_terms_of_a_plan():
-    terms = make_plan(load_recipe(RECIPE)).terms
+    terms = make_plan(load_recipe(RECIPE, AS_BEGUN)).terms
     assert terms["arms"] == {"groups": "a759369dbff9dbe4", "kernel": "b3e2719d1b4d80bb", "clipped": "fe548456abfeb32e"}
     assert fingerprint(terms) == "e9802f95b4fbd264"
 

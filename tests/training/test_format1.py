@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 import solorl
+from solorl.recipes.loading import load_recipe
 from solorl.store.journal import Journal
 from tests import runs
 from tests.reporting.pages import Page
@@ -37,7 +38,7 @@ def test_the_stored_run_resumes_from_its_checkpoint_and_its_journal(stored):
 
 
 def test_a_kill_at_any_write_of_the_first_resume_loses_nothing_and_rewrites_no_record(stored):
-    run, recipe = stored / "run", stored / "recipe.toml"
+    run, recipe = stored / "run", load_recipe(stored / "recipe.toml", {"defaults": 1})
     old = {name: data for name, data in files(run).items() if name.endswith((".prepare", ".commit"))}
     states = {shape(state): state for state in states_of(train, recipe, run)}
     expected = results(run)

@@ -10,7 +10,7 @@ import numpy as np
 from solorl.records import Datum
 
 TARGET, _SHORT_REPLY = 0.2, 5
-"""The KL divergence that an update should cause for each token, in replies of up to so many tokens."""
+"""The KL divergence that an update should cause for each token, in replies of up to so many. Longer ones share it."""
 _HALVED_AFTER = 24
 """Updates. As the target falls, so does the noise in the last weights."""
 _FIRST_UPDATE = 4
@@ -55,7 +55,7 @@ class AutoRate:
     def corrected(self, kl: float, used: float, datums: Sequence[Datum]) -> "AutoRate":
         """After an update at the rate `used`, which caused the divergence `kl` on `datums`."""
         length = sum(sum(datum.action_mask) for datum in datums) / len(datums)
-        target = TARGET * math.sqrt(_SHORT_REPLY / max(length, _SHORT_REPLY))
+        target = TARGET * _SHORT_REPLY / max(length, _SHORT_REPLY)
         target *= _FIRST_UPDATE if self.updates == 1 else 1 / (1 + self.updates / _HALVED_AFTER)
         # The divergence grows with the square of the rate. One measurement is noisy, so later ones go half the way.
         ideal = used * math.sqrt(target / max(kl, 1e-12))

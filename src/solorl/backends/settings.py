@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
 from pydantic import Field, ValidationError, field_validator
+from pydantic_core import PydanticCustomError
 
 from solorl import plugins
 from solorl.backends.protocol import Decoding, Learner
@@ -47,7 +48,7 @@ class OptimizerSettings(Settings):
         with suppress(ValidationError):
             if not isinstance(value, bool) and ((rate := parse(value)) == "auto" or rate >= 0):
                 return rate
-        raise ValueError(f'give a number of 0 or more, or "auto", not {value!r:.60}')
+        raise PydanticCustomError("rate", 'Give a number of 0 or more, or "auto"')
 
     @field_validator("betas")
     @classmethod

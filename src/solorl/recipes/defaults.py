@@ -7,7 +7,7 @@ from solorl.recipes.recipe import Recipe
 
 _ROLLOUTS = 32
 _GROUP_SIZES = (8, 6, 10, 7, 9, 12, 5, 4, 11, 13)
-"""The first that divides `rollouts` is taken."""
+"""The first that divides `rollouts` among two prompts or more is taken."""
 
 
 def with_defaults(recipe: Recipe) -> Recipe:
@@ -33,7 +33,7 @@ def _method(recipe: Recipe) -> dict[str, Any]:
     """A teacher teaches every rollout, and at temperature 0 a group's are all alike, so those keep one a prompt."""
     given = recipe.model_fields_set
     rollouts = recipe.rollouts if "rollouts" in given else _ROLLOUTS
-    sizes = [size for size in _GROUP_SIZES if rollouts % size == 0]
+    sizes = [size for size in _GROUP_SIZES if rollouts % size == 0 and rollouts > size]
     left_open = "group_size" not in given and not ("baseline" in given and recipe.baseline.model_fields_set)
     if recipe.defaults < 2 or not (left_open and sizes and recipe.sampling.temperature) or recipe.teacher.on:
         return {}

@@ -31,6 +31,8 @@ _SEEDS = 2**63
 _MOST_STOPS, _LONGEST_STOP = 64, 256
 _ARM_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.=+-]{0,63}")
 
+NOTHING_TO_TRAIN = "steps is 0, and there is no warm_start.data, so nothing would train. Give at least 1"
+
 
 class SamplingSettings(Settings):
     max_tokens: int = Field(512, ge=1)
@@ -226,7 +228,7 @@ class Recipe(Settings):
         if self.optimizer.warmup_ratio and self.optimizer.warmup_steps:
             raise ValueError("optimizer.warmup_ratio stands in place of optimizer.warmup_steps. Remove one of them")
         if not (self.steps or self.warm_start.on or self.arms or self.sweep):
-            raise ValueError("steps is 0, and there is no warm_start.data, so nothing would train. Give at least 1")
+            raise ValueError(NOTHING_TO_TRAIN)
         if self.curriculum.drop_uniform_groups and self.teacher.on and not self.task.rewards:
             raise ValueError("curriculum.drop_uniform_groups without task.rewards drops everything. Remove it")
         if self.rollouts % self.group_size:

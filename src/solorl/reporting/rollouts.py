@@ -41,7 +41,8 @@ def rollouts(study: Study) -> Shown:
     """Each run has an equal share of the room. Its texts are cut only as far as two of its steps need to fit."""
     shown, begun, load = Shown(), [run for run in study.runs if run.steps], cache(_load_tokenizer)
     for run in begun:
-        room, chosen = _BYTES // len(begun), {}
+        room = _BYTES // len(begun)
+        chosen: dict[int, Any] = {}
         most = max(2, min(_STEPS_A_RUN, _STEPS_IN_ALL // len(begun)))
         reader = _Reader(study, run, load(_tokenizer_text(run)))
         for step in _coarse_to_fine(spread(range(1, run.steps + 1), most)):

@@ -1,0 +1,61 @@
+"""New defaults fill only a choice that a new run's recipe leaves wholly open."""
+
+import pytest
+
+import solorl
+from solorl.recipes.defaults import choices, with_defaults
+from solorl.recipes.loading import load_recipe
+from tests import runs
+
+OPEN = {"model.name": "owner/model", "task.name": "largest"}
+
+
+@pytest.mark.parametrize(
+    ("keys", "expected"),
+    [
+        ({}, (32, 8, "winners", "auto")),
+        ({"optimizer.lr": 1e-4}, (32, 8, "winners", 1e-4)),
+        ({"optimizer.type": "muon"}, (32, 8, "winners", 4e-5)),
+        ({"rollouts": 30}, (30, 6, "winners", "auto")),
+        ({"rollouts": 8}, (8, 4, "winners", "auto")),
+        ({"rollouts": 17}, (17, 1, "kernel", "auto")),
+        ({"group_size": 4}, (64, 4, "kernel", "auto")),
+        ({"group_size": 1}, (64, 1, "kernel", "auto")),
+        ({"baseline.type": "batch_mean"}, (64, 1, "batch_mean", "auto")),
+        ({"baseline.bandwidth": 2}, (64, 1, "kernel", "auto")),
+        ({"teacher.name": "owner/larger"}, (64, 1, "kernel", "auto")),
+        ({"defaults": 1}, (64, 1, "kernel", 4e-5)),
+    ],
+)
+def test_what_is_chosen(keys, expected):
+    recipe = with_defaults(load_recipe(OPEN, keys))
+    assert (recipe.rollouts, recipe.group_size, recipe.baseline.type, recipe.optimizer.lr) == expected
+
+
+def test_every_number_of_rollouts_still_runs():
+    for rollouts in range(1, 300):
+        recipe = with_defaults(load_recipe(OPEN, {"rollouts": rollouts}))
+        assert recipe.rollouts == rollouts and rollouts % recipe.group_size == 0
+
+
+def test_only_what_was_chosen_is_announced():
+    assert "winners" in choices(load_recipe(OPEN)) and "auto" in choices(load_recipe(OPEN))
+    assert "auto" not in choices(load_recipe(OPEN, {"optimizer.lr": 1e-4}))
+    assert choices(load_recipe(OPEN, {"optimizer.lr": 1e-4, "group_size": 1})) is None
+
+
+@pytest.fixture
+def recipe(tiny_model):
+    return {key: value for key, value in runs.recipe(tiny_model).items() if key not in ("group_size", "optimizer")}
+
+
+def test_the_defaults_say_what_they_are_and_teach_a_tiny_model(recipe, tmp_path, capsys):
+    rewards = [row["reward_mean"] for row in solorl.train(recipe, tmp_path, {"steps": 30, "rollouts": 32}).metrics]
+    assert "Chosen by default: 4 prompts a step with 8 rollouts each" in capsys.readouterr().err
+    assert sum(rewards[-5:]) / 5 > sum(rewards[:5]) / 5 + 0.2
+
+
+def test_a_stored_run_goes_on_with_the_defaults_that_it_began_with(recipe, tmp_path):
+    solorl.train(recipe, tmp_path, {"defaults": 1, "steps": 1}, quiet=True)
+    metrics = solorl.train(recipe, tmp_path, {"steps": 2}, quiet=True).metrics
+    assert [(row["prompts"], row["lr"]) for row in metrics] == [(8, 4e-5)] * 2
