@@ -13,7 +13,7 @@ from typing import Any
 
 from solorl import codehash, progress
 from solorl.algorithms.baselines import Baseline
-from solorl.errors import RunError
+from solorl.errors import InputError, RunError
 from solorl.experiments.compare import run_experiment
 from solorl.experiments.plan import arm_setups
 from solorl.experiments.sweep import run_sweep
