@@ -1,6 +1,7 @@
 """Held-out accuracy against CPU seconds of training: solorl's defaults, tuned GRPO, supervised training and TRL.
 
-Every entrant gets the same seconds on a task, and is evaluated at fixed shares of them. TRL gets a number of steps.
+Every entrant gets the same seconds on a task, and TRL a number of steps. Each is evaluated at the end, and the defaults
+also at fixed shares of the way.
 Each finished run is appended to OUT/results.jsonl and never repeated, so the same command resumes.
 An entrant with a rate, as in `--entrant grpo@5e-4`, is how rates are searched for: give those other seeds.
 """
@@ -68,8 +69,8 @@ def settings_of(entrant: str, task: str) -> dict[str, Any]:
     return tuned | {"group_size": 8, "baseline.type": "group", "optimizer.max_gradient_norm": 1.0}
 
 
-def curve(setup: Setup, supervised: bool, budget: float, clock: str, folder: Path) -> Iterator[Point]:
-    journal, marks, spent = Journal(folder), [share * budget for share in SHARES], 0.0
+def curve(setup: Setup, supervised: bool, marks: list[float], clock: str, folder: Path) -> Iterator[Point]:
+    journal, spent = Journal(folder), 0.0
     with closing(RunSession(setup.recipe.backend, setup.blueprint, Stop(), journal, None, lambda _: None)) as session:
         session.call(lambda learner: None)  # loading is not training
         loop = Loop(Answers(setup) if supervised else RolloutSource(setup, journal, session), journal, session)
@@ -96,11 +97,12 @@ def trl_curve(setup: Setup, recipe: Recipe, folder: Path) -> Iterator[Point]:
 def race(task: str, entrant: str, seed: int, arguments: argparse.Namespace) -> list[Point]:
     table = {"seed": seed, "model": {"name": MODEL}, **tables(task)}
     recipe = load_recipe(table, settings_of(entrant, task), arguments.overrides)
-    budget = arguments.budget * TASKS[task].length
+    shares = SHARES if entrant.startswith("defaults") else SHARES[-1:]
+    marks = [share * arguments.budget * TASKS[task].length for share in shares]
     with tempfile.TemporaryDirectory(dir=arguments.out) as folder:
         if entrant.startswith("trl"):
             return list(trl_curve(Setup(recipe), recipe, Path(folder)))
-        return list(curve(Setup(recipe), entrant.startswith("supervised"), budget, arguments.clock, Path(folder)))
+        return list(curve(Setup(recipe), entrant.startswith("supervised"), marks, arguments.clock, Path(folder)))
 
 
 def spent_to_reach(target: float, mean: np.ndarray) -> float:
@@ -137,7 +139,7 @@ def main() -> None:
     parser.add_argument("--entrant", action="append", help="defaults, grpo, supervised or trl; by default not trl")
     parser.add_argument("--seed", type=int, action="append", help="by default, 0 to 5")
     parser.add_argument("--clock", choices=["cpu_seconds", "computed_tokens"], default="cpu_seconds")
-    parser.add_argument("--budget", type=float, default=80, help="on that clock; long replies get four times as much")
+    parser.add_argument("--budget", type=float, default=24, help="on that clock; long replies get four times as much")
     parser.add_argument("--table", action="store_true", help="only print the results so far")
     arguments = parser.parse_args()
     arguments.out.mkdir(parents=True, exist_ok=True)

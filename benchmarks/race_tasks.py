@@ -44,10 +44,10 @@ def story(rng: random.Random) -> tuple[str, int]:
     return text.format(name=name, things=things, a=a, b=b), a + sign * b
 
 
-def _split(draw: Callable[[random.Random], tuple[str, int]]) -> dict[str, list[dict[str, str]]]:
+def _split(draw: Callable[[random.Random], tuple[str, int]], items: int = ITEMS) -> dict[str, list[dict[str, str]]]:
     rng = random.Random(draw.__name__)
     rows = [{"question": q, "answer": str(a)} for q, a in dict(draw(rng) for _ in range(4000)).items()]
-    return {"train": rows[ITEMS:], "eval": rows[:ITEMS]}
+    return {"train": rows[ITEMS:], "eval": rows[:items]}
 
 
 def last_integer(completions: list[str], answer: list[str], **_: Any) -> list[float]:
@@ -57,6 +57,6 @@ def last_integer(completions: list[str], answer: list[str], **_: Any) -> list[fl
 def tables(name: str) -> dict[str, Any]:
     if name == "story":
         plain = {"system": "", "rewards": [f"{__file__}:last_integer"]}
-        return {"task": _split(story) | plain, "sampling": {"max_tokens": 48}}
+        return {"task": _split(story, ITEMS // 2) | plain, "sampling": {"max_tokens": 48}}
     task = _split(after) | _SHORT if name == "after" else {"name": name, "eval_size": ITEMS}
     return {"task": task, "sampling": {"max_tokens": 5}}
