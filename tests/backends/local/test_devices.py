@@ -154,8 +154,8 @@ def test_bfloat16_is_the_default_only_where_the_gpu_has_its_arithmetic(monkeypat
 
 
 def test_the_check_at_load_sees_a_fault_in_bursts(monkeypatch):
-    step = tuned._TreeDecoder.step
-    monkeypatch.setattr(tuned._TreeDecoder, "step", lambda self, tokens: step(self, tokens * 0))
+    step = tuned.TreeDecoder.step
+    monkeypatch.setattr(tuned.TreeDecoder, "step", lambda self, tokens: step(self, tokens * 0))
     monkeypatch.setattr(tuned.TunedEngine, "burst", 8)
     learner, request = open_learner("llama", native_kernels=False), requests()[0]
     (sample,) = learner.sample([request], Decoding(9, 1.0, ()))

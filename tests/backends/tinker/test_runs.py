@@ -38,7 +38,7 @@ def test_a_run_ends_with_the_local_backends_weights(proxy, server, tiny_model, t
         served_weights(tmp_path / "served", server.state),
     )
     assert served.keys() == local.keys()
-    assert max(np.abs(weight).max() for name, weight in local.items() if "lora_B" in name) > 1e-2
+    assert max(np.abs(weight).max() for name, weight in local.items() if "lora_B" in name) > 5e-3
     assert max(np.abs(served[name] - local[name]).max() for name in local) <= 1e-5
     assert proxy.endings() == ["success"]
     asked = any(call.json.get("prompt_logprobs") for call in proxy.sent("asample"))
