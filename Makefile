@@ -5,12 +5,13 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --e
 .PHONY: run test test-slow test-lowest lint bench
 
 run: .venv/core
-	$(BIN)/solorl compare demo --out runs/demo
+	$(BIN)/solorl compare race --out runs/race
 
 test: .venv/dev
-	$(BIN)/pytest --quiet --numprocesses 2 --dist worksteal
+	$(BIN)/pytest --quiet --numprocesses 2 --dist worksteal -m 'not slow and not thorough'
 
 test-slow: .venv/dev .venv/bench
+	$(BIN)/pytest --quiet --numprocesses 2 --dist worksteal -m 'thorough and not slow'
 	$(BIN)/pytest --quiet -m slow
 
 # pytest's plugins stay off, since an older release may lack the one that the newer release announces.

@@ -17,10 +17,25 @@ os.environ.update(
 if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ["OMP_NUM_THREADS"] = "1"
 
+THOROUGH = """
+    backends/local/test_spare backends/tinker/test_faults backends/tinker/test_runs backends/vllm/test_faults
+    backends/vllm/test_lag engine/native/test_library engine/test_architectures engine/test_bursts engine/test_gpu
+    engine/test_tape engine/test_turns experiments/test_looks experiments/test_sweep models/bitmamba/test_recipe
+    preflight/test_preflight reporting/test_trackers tasks/files/test_limits test_guides test_own_code
+    training/test_episodes training/test_learning training/test_origin training/test_session training/test_validation
+    training/test_warm_start training/test_weights
+"""
+"""Left to `make test-slow`, so that `make test` ends within five minutes on two cores."""
+
 
 def pytest_configure(config):
     if config.option.markexpr != "gpu":
         os.environ["CUDA_VISIBLE_DEVICES"] = ""  # the other tests are of the CPU's paths
+
+
+def pytest_itemcollected(item):
+    if item.path.relative_to(Path(__file__).parent).with_suffix("").as_posix() in THOROUGH.split():
+        item.add_marker("thorough")
 
 
 def pytest_runtest_setup(item):
