@@ -72,6 +72,18 @@ def test_the_code_example_runs_its_replies(example):
     assert runs.rows(run / "eval.jsonl")[0]["prediction"]
 
 
+@pytest.mark.parametrize(("name", "turns"), [("tool/", 1), ("game/", 2)])
+def test_the_agents_play_episodes(example, name, turns):
+    run = example(name, "steps=1", "task.eval_size=2", "sampling.max_tokens=2")
+    assert runs.rows(run / "metrics.jsonl")[0]["turns_mean"] >= turns
+
+
+def test_text_to_json_learns_from_its_demonstrations(example):
+    run = example("text_to_json", "steps=1", "task.eval_size=2")
+    warm_start = json.loads((run / "summary.json").read_text())["warm_start"]
+    assert warm_start["demonstrations"] == 16 and warm_start["last_loss"] < warm_start["first_loss"]
+
+
 def test_a_judges_ratings_are_the_reward_and_unreadable_ones_are_left_out(example, monkeypatch):
     class Judge(BaseHTTPRequestHandler):
         def do_POST(self):
