@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -30,11 +32,13 @@ def test_an_environments_tokens_do_not_count_and_no_token_counts_without_bound()
 
 @pytest.mark.parametrize("ideal", [3e-6, 1e-4, 5e-3])
 def test_the_rate_finds_the_one_that_gives_the_target(ideal):
-    lr = first_rate(32, 32)
+    rate, rates, measured = AutoRate(first_rate(32, 32)), [], 0
     for updates in range(1, 73):
-        if (rate := AutoRate(lr, updates)).to_measure([datum()]):
-            lr = rate.corrected(TARGET * (lr / ideal) ** 2, lr, [datum()]).lr
-    assert lr == pytest.approx(ideal / 2, rel=0.3)  # by now the target is a quarter
+        if (rate := replace(rate, updates=updates)).to_measure([datum()]):
+            rate, measured = rate.corrected(TARGET * (rate.lr / ideal) ** 2, rate.lr, [datum()]), measured + 1
+        rates.append(rate.lr)
+    assert ideal / 3 < rates[5] < ideal * 3 and measured <= 12
+    assert rates[-1] == pytest.approx(ideal / 2, rel=0.3)  # by now the target is a quarter
 
 
 def test_a_schedule_is_not_undone():

@@ -13,7 +13,7 @@ from tests.training.folders import killed, results, train
 
 @pytest.mark.parametrize("keys", [{}, {"model__lora_rank": 0}], ids=str)
 def test_it_learns_with_a_tiny_model(tiny_model, tmp_path, keys):
-    table = runs.recipe(tiny_model, steps=40, rollouts=32, checkpoint_every=99, optimizer__lr="auto", **keys)
+    table = runs.recipe(tiny_model, steps=24, rollouts=32, checkpoint_every=99, optimizer__lr="auto", **keys)
     rewards = [row["reward_mean"] for row in solorl.train(table, tmp_path / "run", quiet=True).metrics]
     assert statistics.mean(rewards[-4:]) > statistics.mean(rewards[:4]) + 0.1
 
@@ -33,5 +33,5 @@ def test_a_kill_or_a_lost_model_while_measuring_changes_no_bit(recipe, out, scri
 def test_it_waits_for_the_warm_up(tiny_model, tmp_path):
     table = runs.recipe(tiny_model, steps=4, optimizer__lr="auto", optimizer__warmup_steps=3)
     rows = solorl.train(table, tmp_path / "run", quiet=True).metrics
-    assert ["policy_kl" in row for row in rows] == [False, False, True, False]
+    assert ["policy_kl" in row for row in rows] == [False, False, True, True]
     assert [row["lr"] for row in rows[:3]] == pytest.approx([first_rate(4, 32) * n / 3 for n in (1, 2, 3)])

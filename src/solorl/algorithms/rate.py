@@ -17,6 +17,8 @@ _FIRST_UPDATE = 4
 """Adam's first step moves every weight by the whole rate, and so the policy about this many times as far."""
 _SATURATED = 1.0
 """Beyond this, the measure no longer says by how much an update was too large."""
+_FAR = 8
+"""A first rate that is off by more than this factor is corrected after every update, until it is not."""
 LOWEST, HIGHEST = 1e-8, 1e-2
 _MEASURED_ROLLOUTS = 6
 _LARGEST_LOG_RATIO = 2.0
@@ -45,10 +47,11 @@ class AutoRate:
     """Before the schedule."""
     updates: int = 0
     """Steps since the warm-up that had something to learn from, the current one included."""
+    searching: bool = True
 
     def to_measure(self, datums: Sequence[Datum]) -> list[int]:
         """The datums on which to measure this update. That costs a forward pass, so it is soon done rarely."""
-        due = self.updates in (1, 5) or (self.updates > 0 and self.updates % 12 == 0)
+        due = self.updates > 0 and (self.searching or self.updates == 5 or self.updates % 12 == 0)
         active = (index for index, datum in enumerate(datums) if any(datum.advantages))
         return list(islice(active, _MEASURED_ROLLOUTS if due else 0))
 
@@ -59,6 +62,8 @@ class AutoRate:
         target *= _FIRST_UPDATE if self.updates == 1 else 1 / (1 + self.updates / _HALVED_AFTER)
         # The divergence grows with the square of the rate. One measurement is noisy, so later ones go half the way.
         ideal = used * math.sqrt(target / max(kl, 1e-12))
-        share, most = (1.0, 3.0) if self.updates == 1 else (0.5, 2.0)
+        share, most = (1.0, 3.0) if self.searching else (0.5, 2.0)
         change = 1 / most if kl > _SATURATED else min(max((ideal / self.lr) ** share, 1 / most), most)
-        return AutoRate(min(max(self.lr * change, LOWEST), HIGHEST), self.updates)
+        lr = min(max(self.lr * change, LOWEST), HIGHEST)
+        far = kl > _SATURATED or not 1 / _FAR < ideal / self.lr < _FAR
+        return AutoRate(lr, self.updates, self.searching and far and lr != self.lr)
