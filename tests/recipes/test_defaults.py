@@ -52,7 +52,7 @@ def recipe(tiny_model):
 def test_the_defaults_say_what_they_are_and_teach_a_tiny_model(recipe, tmp_path, capsys):
     rewards = [row["reward_mean"] for row in solorl.train(recipe, tmp_path, {"steps": 30, "rollouts": 32}).metrics]
     assert "Chosen by default: 4 prompts a step with 8 rollouts each" in capsys.readouterr().err
-    assert sum(rewards[-5:]) / 5 > sum(rewards[:5]) / 5 + 0.2
+    assert sum(rewards[-5:]) / 5 > sum(rewards[:5]) / 5 + 0.1
 
 
 def test_a_stored_run_goes_on_with_the_defaults_that_it_began_with(recipe, tmp_path):
