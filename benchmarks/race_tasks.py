@@ -17,8 +17,8 @@ class Entry(NamedTuple):
 TASKS = {
     "largest": Entry(1e-3, 32),
     "story": Entry(5e-4, 32, length=4),
-    "arithmetic": Entry(3e-4, 32),
-    "after": Entry(1e-3, 32),
+    "arithmetic": Entry(2.5e-4, 32),
+    "after": Entry(5e-4, 32),
 }
 """The defaults were chosen on the first two, and on `after` with other seeds."""
 ITEMS = 200
