@@ -15,7 +15,7 @@ from solorl.recipes.loading import load_recipe
 from solorl.store.layout import record_path
 from tests.backends.vllm.real import Real
 
-FLAGS = "--enable-lora --max-lora-rank 32 --logprobs-mode processed_logprobs --max-model-len 512"
+FLAGS = "--enable-lora --logprobs-mode processed_logprobs --max-model-len 512"
 
 
 def kill_in_step(step: int, run: Path, server: Real, start: functools.partial) -> None:
@@ -32,7 +32,9 @@ def main() -> None:
     arguments, server = parser.parse_args(), Real()
     keys = ["sampler.type=vllm", f"sampler.base_url={server.url}", "backend.busy_waits=900", *arguments.overrides]
     recipe = load_recipe("demo", keys)
-    start = functools.partial(server.start, recipe.model.name, *FLAGS.split())
+    start = functools.partial(
+        server.start, recipe.model.name, *FLAGS.split(), f"--max-lora-rank={recipe.model.lora_rank}"
+    )
     try:
         start()
         print("| lag | accuracy before | after | largest `logprob_gap` | largest `clipped_share` | rollouts lost |")
