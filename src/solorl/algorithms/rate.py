@@ -3,7 +3,8 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import islice
+from itertools import compress, islice
+from statistics import fmean
 
 import numpy as np
 
@@ -11,8 +12,8 @@ from solorl.records import Datum
 
 TARGET, _SHORT_REPLY = 0.2, 5
 """The KL divergence that an update should cause for each token, in replies of up to so many. Longer ones share it."""
-_HALVED_AFTER = 24
-"""Updates. As the target falls, so does the noise in the last weights."""
+_HALVED_AFTER = 12
+"""Updates. The rate falls with their root, and so does the noise in the last weights."""
 _FIRST_UPDATE = 4
 """Adam's first step moves every weight by the whole rate, and so the policy about this many times as far."""
 _SATURATED = 1.0
@@ -21,7 +22,7 @@ _FAR = 8
 """A first rate that is off by more than this factor is corrected after every update, until it is not."""
 LOWEST, HIGHEST = 1e-8, 1e-2
 _MEASURED_ROLLOUTS = 6
-_LARGEST_LOG_RATIO = 2.0
+_LARGEST_LOG_RATIO, _LEAST_SURPRISE = 2.0, 1e-3
 
 
 def first_rate(lora_rank: int, lora_alpha: float) -> float:
@@ -44,7 +45,7 @@ class AutoRate:
     """All the state there is. It is journalled with each step."""
 
     lr: float
-    """Before the schedule."""
+    """Before it falls with the updates, and before the schedule."""
     updates: int = 0
     """Steps since the warm-up that had something to learn from, the current one included."""
     searching: bool = True
@@ -55,15 +56,21 @@ class AutoRate:
         active = (index for index, datum in enumerate(datums) if any(datum.advantages))
         return list(islice(active, _MEASURED_ROLLOUTS if due else 0))
 
+    @property
+    def current(self) -> float:
+        return self.lr / math.sqrt(1 + 3 * max(self.updates - 1, 0) / _HALVED_AFTER)
+
     def corrected(self, kl: float, used: float, datums: Sequence[Datum]) -> "AutoRate":
         """After an update at the rate `used`, which caused the divergence `kl` on `datums`."""
-        length = sum(sum(datum.action_mask) for datum in datums) / len(datums)
-        target = TARGET * _SHORT_REPLY / max(length, _SHORT_REPLY)
-        target *= _FIRST_UPDATE if self.updates == 1 else 1 / (1 + self.updates / _HALVED_AFTER)
-        # The divergence grows with the square of the rate. One measurement is noisy, so later ones go half the way.
-        ideal = used * math.sqrt(target / max(kl, 1e-12))
-        share, most = (1.0, 3.0) if self.searching else (0.5, 2.0)
-        change = 1 / most if kl > _SATURATED else min(max((ideal / self.lr) ** share, 1 / most), most)
+        surprises = [-each for datum in datums for each in compress(datum.sampler_logprobs, datum.action_mask)]
+        # A policy that is sure of its tokens hardly moves on them, however much else an update breaks.
+        target = TARGET * min(1, _SHORT_REPLY * len(datums) / len(surprises), max(fmean(surprises), _LEAST_SURPRISE))
+        target *= _FIRST_UPDATE if self.updates == 1 else 1
+        # The divergence grows with the square of the rate.
+        wanted = used * math.sqrt(target / max(kl, 1e-12)) / self.current
+        if kl > _SATURATED:
+            wanted = 0.0
+        # A policy grows surer as it learns, so later the rate only falls: half the way, since one measure is noisy.
+        change = min(max(wanted, 1 / 3), 3) if self.searching else min(max(math.sqrt(wanted), 1 / 2), 1)
         lr = min(max(self.lr * change, LOWEST), HIGHEST)
-        far = kl > _SATURATED or not 1 / _FAR < ideal / self.lr < _FAR
-        return AutoRate(lr, self.updates, self.searching and far and lr != self.lr)
+        return AutoRate(lr, self.updates, self.searching and not 1 / _FAR < wanted < _FAR and lr != self.lr)

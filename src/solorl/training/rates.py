@@ -21,4 +21,4 @@ def with_rate(batch: Batch, last: Batch | None, setup: Setup, journal: Journal) 
     rate = replace(rate, updates=rate.updates + counts)
     measured = rate.to_measure(batch.datums) if counts else []
     state = batch.source_state | {"rate": asdict(rate)}
-    return replace(batch, lr=rate.lr * factor, measured=measured, source_state=state)
+    return replace(batch, lr=rate.current * factor, measured=measured, source_state=state)
