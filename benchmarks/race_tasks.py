@@ -20,7 +20,7 @@ TASKS = {
     "arithmetic": Entry(2.5e-4, 32),
     "after": Entry(5e-4, 32),
 }
-"""The defaults were chosen on the first two, and on `after` with other seeds."""
+"""The defaults and these rates were chosen with other seeds than those of the race."""
 ITEMS = 200
 _SHORT = {"system": "", "prefill": "The answer is", "rewards": ["first_integer"]}
 _STORIES = [

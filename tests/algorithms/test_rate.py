@@ -10,7 +10,7 @@ from solorl.records import Datum
 
 
 def datum(length=1, advantage=1.0, mask=None):
-    return Datum((1,), (2,) * length, mask or (1,) * length, (0.0,) * length, (advantage,) * length)
+    return Datum((1,), (2,) * length, mask or (1,) * length, (-1.0,) * length, (advantage,) * length)
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -31,23 +31,29 @@ def test_an_environments_tokens_do_not_count_and_no_token_counts_without_bound()
 
 
 @pytest.mark.parametrize("ideal", [3e-6, 1e-4, 5e-3])
-def test_the_rate_finds_the_one_that_gives_the_target(ideal):
+def test_the_rate_soon_finds_the_one_that_gives_the_target_and_then_only_falls(ideal):
     rate, rates, measured = AutoRate(first_rate(32, 32)), [], 0
     for updates in range(1, 73):
-        if (rate := replace(rate, updates=updates)).to_measure([datum()]):
-            rate, measured = rate.corrected(TARGET * (rate.lr / ideal) ** 2, rate.lr, [datum()]), measured + 1
-        rates.append(rate.lr)
-    assert ideal / 3 < rates[5] < ideal * 3 and measured <= 12
-    assert rates[-1] == pytest.approx(ideal / 2, rel=0.3)  # by now the target is a quarter
+        rates.append((rate := replace(rate, updates=updates)).current)
+        if rate.to_measure([datum()]):
+            rate, measured = rate.corrected(TARGET * (rates[-1] / ideal) ** 2, rates[-1], [datum()]), measured + 1
+    assert ideal / 4 < rates[6] < ideal * 3 and measured <= 12
+    assert rates[6:] == sorted(rates[6:], reverse=True)
 
 
 def test_a_schedule_is_not_undone():
-    assert AutoRate(1e-3, 24).corrected(TARGET / 2 / 100, 1e-4, [datum()]).lr == pytest.approx(1e-3)
+    assert AutoRate(1e-3, 1).corrected(4 * TARGET / 100, 1e-4, [datum()]).lr == pytest.approx(1e-3)
 
 
 def test_a_long_reply_may_move_no_further_in_all_than_a_short_one():
-    short, long = (AutoRate(1e-3, 5).corrected(0.8 / length, 1e-3, [datum(length)]).lr for length in (5, 500))
+    short, long = (AutoRate(1e-3, 1).corrected(2 / length, 1e-3, [datum(length)]).lr for length in (5, 500))
     assert short == pytest.approx(long)
+
+
+def test_a_policy_that_hardly_moves_because_it_is_sure_gets_no_higher_rate():
+    sure = replace(datum(5), sampler_logprobs=(-0.002,) * 5)
+    assert AutoRate(1e-3, 1).corrected(0.002, 1e-3, [sure]).lr < 1e-3
+    assert AutoRate(1e-3, 12, searching=False).corrected(0.0, 1e-3, [datum()]).lr == 1e-3
 
 
 def test_the_rate_stays_within_its_bounds():
