@@ -81,7 +81,7 @@ def test_the_agents_play_episodes(example, name, turns):
 def test_text_to_json_learns_from_its_demonstrations(example):
     run = example("text_to_json", "steps=1", "task.eval_size=2")
     warm_start = json.loads((run / "summary.json").read_text())["warm_start"]
-    assert warm_start["demonstrations"] == 16 and warm_start["last_loss"] < warm_start["first_loss"]
+    assert warm_start["demonstrations"] == 48 and warm_start["last_loss"] < warm_start["first_loss"]
 
 
 def test_a_judges_ratings_are_the_reward_and_unreadable_ones_are_left_out(example, monkeypatch):

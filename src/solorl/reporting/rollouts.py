@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache
-from itertools import chain
+from itertools import chain, compress
 from pathlib import Path
 from typing import Any
 
@@ -109,7 +109,7 @@ class _Reader:
             "terms": [[name, rounded(value)] for name, value in score["terms"].items()],
             "error": clip(score["error"], max(limit // 8, 200)),
             "correct": rounded(score["correct"]),
-            "advantage": rounded(mean(rollout["advantages"] or [0])),
+            "advantage": rounded(mean([*compress(rollout["advantages"] or (), rollout["action_mask"])] or [0])),
             "truncated": rollout["stop_reason"] == "length",
         }
 

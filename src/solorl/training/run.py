@@ -80,7 +80,7 @@ class Run:
         )
         self.session.checkpoints.kept = self.recipe.keep_checkpoints
         self.conditions = Conditions.of(self.setup)
-        self._nonfinite_steps = 0
+        self._nonfinite_steps, self._resumed = 0, bool(self.manifest.data)
 
     def complete(self) -> dict[str, Any]:
         self.state.check_curve()
@@ -259,7 +259,7 @@ class Run:
             self.context.warned.update(keys)
 
     def _restored(self, restore: dict[str, Any]) -> None:
-        if self.manifest.data:
+        if self.manifest.data and (self._resumed or restore["cause"] != "resumed"):
             self.manifest.record("restores", **restore | {"cause": folders.without_secrets(restore["cause"])})
 
     def _where(self) -> dict[str, Any]:
