@@ -127,7 +127,7 @@ def test_check_and_compare_play_episodes_and_the_report_shows_them(dice, out):
     groups = Journal(out / "groups/seed-0").batch(1).rollouts
     assert len({(r.group, r.prompt_ids) for r in groups}) == 4 < len({r.sampled_ids for r in groups})
     assert '["user","\\u003c|im_end|>' in (page := (out / "report.html").read_text())
-    first = groups[0]
+    first = groups[4]
     advantage = first.reward - sum(r.reward for r in groups if r.group == first.group) / 4
     assert advantage and not all(first.action_mask) and f'"advantage":{advantage:.4g},' in page
 

@@ -75,6 +75,7 @@ def test_rl_goes_on_as_from_an_earlier_run_with_a_new_optimizer_and_reference(ra
     train(warm(model__lora_rank=rank, steps=0), alone := tmp_path / "alone")
     train(recipe(steps=2, loss__kl_penalty=0.1, model__lora_rank=rank, model__adapter=str(alone)), tmp_path / "then")
     assert runs.weights(out) == runs.weights(tmp_path / "then") != runs.weights(alone)
+    assert not read(out / "manifest.json")["restores"]
     train(warm(model__lora_rank=rank), alone)
     assert results(alone).keys() == results(out).keys()
     assert runs.outcome(alone) == runs.outcome(out)
