@@ -59,6 +59,8 @@ class Browser:
         return self._call("/execute/sync", script=f"return {expression}", args=[])
 
     def click(self, selector: str) -> None:
+        """From the middle of the window, since the driver would scroll it under the navigation."""
+        self.evaluate(f"document.querySelector({json.dumps(selector)}).scrollIntoView({{block: 'center'}})")
         self._call(f"/element/{self._find(selector)}/click")
 
     def type(self, selector: str, text: str) -> None:

@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 import solorl
 from solorl.store.journal import Journal
 from tests import runs, tiny
-from tests.training.folders import compare, files, flip_a_bit, killed, results, train
+from tests.training.folders import compare, files, flip_a_bit, killed, read, results, train
 from tests.training.test_every_write import sweep
 
 PAIRS = [(f"Say {n}{' now' * n}.", f"sunset {n * n}") for n in range(5)]
