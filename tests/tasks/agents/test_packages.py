@@ -54,6 +54,11 @@ def test_a_gym_task_is_split_by_index_and_pays_only_a_whole_answer(scripted):
 def test_a_scorer_that_evaluates_replies_does_so_in_the_sandbox(scripted, tmp_path):
     model = scripted(name="reasoning_gym:n_queens", train=None, train_size=2, eval_size=1)
     board = [row.split() for row in model.task.train[0].reference.splitlines()]
-    replies = [repr(board), f"open({str(tmp_path / 'touched')!r}, 'w')", "print(1.0) or exit(0)"]
-    assert [rollout.reward for rollout in model.play(*([each + END] for each in replies))] == [1, 0, 0]
+    replies = [
+        model.task.train[0].reference,
+        repr(board),
+        f"open({str(tmp_path / 'touched')!r}, 'w')",
+        "print(1.0) or exit(0)",
+    ]
+    assert [rollout.reward for rollout in model.play(*([each + END] for each in replies))] == [1, 0, 0, 0]
     assert not (tmp_path / "touched").exists()
