@@ -57,5 +57,5 @@ if "SOLORL_TEST_FAULTS" in os.environ:
 
     rig(LocalLearner, "sample", 100)
     rig(LocalLearner, "backward", 100)
-    rig(ShardedLearner, "backward", 1000)
+    rig(ShardedLearner, "backward", 300)
     rig(dist, "all_reduce", 1)
