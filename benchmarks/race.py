@@ -34,7 +34,7 @@ from solorl.training.session import RunSession, closing
 from solorl.training.setup import Setup
 from solorl.training.stopping import Stop
 
-SHARES = (0.25, 0.5, 1.0)
+SHARES = (0.5, 1.0)
 TRL_STEPS = 24
 Point = tuple[float, float, int]
 """Spent, accuracy, steps."""
@@ -137,7 +137,7 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=Path("runs/race-benchmark"))
     parser.add_argument("--task", choices=list(TASKS), action="append", help="by default, all")
     parser.add_argument("--entrant", action="append", help="defaults, grpo, supervised or trl; by default not trl")
-    parser.add_argument("--seed", type=int, action="append", help="by default, 1 to 6")
+    parser.add_argument("--seed", type=int, action="append", help="by default, 5 to 10")
     parser.add_argument("--clock", choices=["cpu_seconds", "computed_tokens"], default="cpu_seconds")
     parser.add_argument("--budget", type=float, default=24, help="on that clock; long replies get four times as much")
     parser.add_argument("--table", action="store_true", help="only print the results so far")
@@ -149,7 +149,7 @@ def main() -> None:
         return [row for row in durable.read_rows(path) if row["terms"] == terms]
 
     entrants = arguments.entrant or ["defaults", "grpo", "supervised"]
-    jobs = [] if arguments.table else product(arguments.seed or range(1, 7), arguments.task or TASKS, entrants)
+    jobs = [] if arguments.table else product(arguments.seed or range(5, 11), arguments.task or TASKS, entrants)
     with load_recipe({"model.name": MODEL, "task.name": "largest"}).backend.held():
         for seed, task, entrant in jobs:
             job = {"task": task, "entrant": entrant, "seed": seed, "terms": terms}

@@ -41,7 +41,6 @@ BASELINE_TABLES = {
     "group": {"type": "group"},
     "group-std": {"type": "group", "std_scaling": True},
     "group-leave-one-out": {"type": "group", "leave_one_out": True},
-    "winners": {"type": "winners"},
     "batch_mean": {"type": "batch_mean"},
     "kernel": {"type": "kernel"},
     "kernel-drift-shrinkage": {"type": "kernel", "correct_drift": True, "shrinkage": 2.0},
@@ -49,7 +48,7 @@ BASELINE_TABLES = {
     "probe": {"type": "probe", "per_token": False},
     "probe-per-token": {"type": "probe", "per_token": True},
 }
-UNBIASED = [name for name in BASELINE_TABLES if name not in ("group", "group-std", "winners")]
+UNBIASED = [name for name in BASELINE_TABLES if name not in ("group", "group-std")]
 
 
 def baseline(name, past=()):

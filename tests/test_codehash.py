@@ -154,3 +154,11 @@ def test_a_dataclass_has_one_hash_under_every_python(options, pinned, in_noteboo
     assert plugins.identity(instance) == pinned
     with codehash.using_version(1):
         assert plugins.identity(instance) != pinned
+
+
+@pytest.mark.parametrize("body", ["pass", "def step(self): super().step()"])
+def test_making_an_optimizer_does_not_change_its_class(body, tmp_path):
+    (tmp_path / "own.py").write_text(f"import torch\nclass Own(torch.optim.SGD):\n    {body}\nW = [torch.zeros(1)]")
+    before = plugins.identity(kind := plugins.load(f"{tmp_path / 'own.py'}:Own"))
+    kind(plugins.load(f"{tmp_path / 'own.py'}:W"))
+    assert plugins.identity(kind) == before

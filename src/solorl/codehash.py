@@ -114,7 +114,7 @@ class _Walk:
 
     def _class(self, kind: type) -> Any:
         if "__dataclass_fields__" not in vars(kind) or version_in_use() == 1:
-            return self._members(vars(kind))
+            return self._members({name: each for name, each in vars(kind).items() if not _is_hooked_in(each, kind)})
         fields, options = dataclasses.fields(kind), vars(kind)["__dataclass_params__"]
         # Generated methods and `asdict` read every field, without naming it in any source.
         self.read |= {f".{field.name}" for field in fields}
@@ -221,6 +221,12 @@ def _is_generated(member: Any) -> bool:
         return False
     code = getattr(inspect.unwrap(member), "__code__", member.__code__)
     return code.co_qualname.startswith("__create_fn__.") or member.__globals__ is vars(dataclasses)
+
+
+def _is_hooked_in(member: Any, kind: type) -> bool:
+    """As it makes the first optimizer of a class, torch writes an inherited `step` into the class."""
+    is_hooked = inspect.isfunction(member) and hasattr(member, "hooked")
+    return is_hooked and not member.__qualname__.startswith(f"{kind.__qualname__}.")
 
 
 def _codes(code: CodeType) -> Iterator[CodeType]:

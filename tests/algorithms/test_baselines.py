@@ -112,19 +112,6 @@ def test_the_means_match_their_formulas(name, advantage):
         assert found == pytest.approx(advantage(own.reward, siblings, [one.reward for one in others]), abs=1e-12)
 
 
-@pytest.mark.parametrize(
-    ("rewards", "expected"),
-    [
-        ([1, 0, 0, 0], [1, 0, 0, 0]),
-        ([1, 1, 1, 0], [1 / 3, 1 / 3, 1 / 3, 0]),
-        ([0, -0.1, -0.1, -0.1], [0.1, 0, 0, 0]),
-        ([0.9, 0.7, 0.3, 0.1], [1.6 / 3, 0.8 / 3, 0, 0]),
-    ],
-)
-def test_winners_share_the_range_of_their_groups_rewards(rewards, expected):
-    assert advantages(baseline("winners"), [rollout(reward) for reward in rewards]) == pytest.approx(expected)
-
-
 def mean_scaled(**keys):
     table = {"type": "group", "mean_scaling": True, **keys}
     return load_recipe({"model.name": "owner/model", "task.name": "largest", "group_size": 4, "baseline": table})

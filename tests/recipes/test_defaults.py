@@ -13,11 +13,11 @@ OPEN = {"model.name": "owner/model", "task.name": "largest"}
 @pytest.mark.parametrize(
     ("keys", "expected"),
     [
-        ({}, (32, 8, "winners", "auto")),
-        ({"optimizer.lr": 1e-4}, (32, 8, "winners", 1e-4)),
-        ({"optimizer.type": "muon"}, (32, 8, "winners", 4e-5)),
-        ({"rollouts": 30}, (30, 6, "winners", "auto")),
-        ({"rollouts": 8}, (8, 4, "winners", "auto")),
+        ({}, (32, 8, "group", "auto")),
+        ({"optimizer.lr": 1e-4}, (32, 8, "group", 1e-4)),
+        ({"optimizer.type": "muon"}, (32, 8, "group", 4e-5)),
+        ({"rollouts": 30}, (30, 6, "group", "auto")),
+        ({"rollouts": 8}, (8, 4, "group", "auto")),
         ({"rollouts": 17}, (17, 1, "kernel", "auto")),
         ({"group_size": 4}, (64, 4, "kernel", "auto")),
         ({"group_size": 1}, (64, 1, "kernel", "auto")),
@@ -32,6 +32,11 @@ def test_what_is_chosen(keys, expected):
     assert (recipe.rollouts, recipe.group_size, recipe.baseline.type, recipe.optimizer.lr) == expected
 
 
+@pytest.mark.parametrize(("keys", "norm"), [({}, 1), ({"optimizer.max_gradient_norm": 0}, 0), ({"optimizer.lr": 1}, 0)])
+def test_the_gradient_is_clipped_only_where_the_rate_is_open_too(keys, norm):
+    assert with_defaults(load_recipe(OPEN, keys)).optimizer.max_gradient_norm == norm
+
+
 def test_every_number_of_rollouts_still_runs():
     for rollouts in range(1, 300):
         recipe = with_defaults(load_recipe(OPEN, {"rollouts": rollouts}))
@@ -39,7 +44,7 @@ def test_every_number_of_rollouts_still_runs():
 
 
 def test_only_what_was_chosen_is_announced():
-    assert "winners" in choices(load_recipe(OPEN)) and "auto" in choices(load_recipe(OPEN))
+    assert "mean_scaling" in choices(load_recipe(OPEN)) and "auto" in choices(load_recipe(OPEN))
     assert "auto" not in choices(load_recipe(OPEN, {"optimizer.lr": 1e-4}))
     assert choices(load_recipe(OPEN, {"optimizer.lr": 1e-4, "group_size": 1})) is None
 

@@ -26,7 +26,7 @@ class OptimizerSettings(Settings):
     weight_decay: float = Field(0.0, ge=0)
     """AdamW's decoupled decay."""
     max_gradient_norm: float = Field(0.0, ge=0)
-    """The gradient is scaled down to this norm; 0 leaves it."""
+    """The gradient is scaled down to this norm; 0 leaves it. It is 1 where AdamW's `lr` is left open too."""
     warmup_steps: int = Field(0, ge=0)
     """Steps over which the rate rises to `lr`."""
     warmup_ratio: float = Field(0.0, ge=0, le=1)

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from solorl.algorithms.baselines.winners import WinnersSettings
+from solorl.algorithms.baselines.group import GroupSettings
 from solorl.recipes.recipe import Recipe
 
 _ROLLOUTS = 32
@@ -21,11 +21,12 @@ def choices(recipe: Recipe) -> str | None:
     if method := _method(recipe):
         size = method["group_size"]
         parts.append(
-            f"{method['rollouts'] // size} prompts a step with {size} rollouts each, trained on those that beat their "
-            f'group (rollouts = {method["rollouts"]}, group_size = {size}, baseline.type = "winners")'
+            f"{method['rollouts'] // size} prompts a step with {size} rollouts each, hard ones weighed up (rollouts = "
+            f'{method["rollouts"]}, group_size = {size}, baseline.type = "group", baseline.mean_scaling = true)'
         )
-    if _rate(recipe):
-        parts.append('a rate that sets itself (optimizer.lr = "auto")')
+    if rate := _rate(recipe):
+        norm = rate["optimizer"].max_gradient_norm
+        parts.append(f'a rate that sets itself (optimizer.lr = "auto", optimizer.max_gradient_norm = {norm:g})')
     return f"Chosen by default: {', and '.join(parts)}." if parts else None
 
 
@@ -37,11 +38,12 @@ def _method(recipe: Recipe) -> dict[str, Any]:
     left_open = "group_size" not in given and not ("baseline" in given and recipe.baseline.model_fields_set)
     if recipe.defaults < 2 or not (left_open and sizes and recipe.sampling.temperature) or recipe.teacher.on:
         return {}
-    return {"rollouts": rollouts, "group_size": sizes[0], "baseline": WinnersSettings(type="winners")}
+    return {"rollouts": rollouts, "group_size": sizes[0], "baseline": GroupSettings(type="group", mean_scaling=True)}
 
 
 def _rate(recipe: Recipe) -> dict[str, Any]:
     optimizer = recipe.optimizer
     if recipe.defaults < 2 or "lr" in optimizer.model_fields_set or optimizer.type != "adamw":
         return {}
-    return {"optimizer": optimizer.model_copy(update={"lr": "auto"})}
+    norm = optimizer.max_gradient_norm if "max_gradient_norm" in optimizer.model_fields_set else 1.0
+    return {"optimizer": optimizer.model_copy(update={"lr": "auto", "max_gradient_norm": norm})}

@@ -149,7 +149,7 @@ class Recipe(Settings):
     rollouts: int = Field(64, ge=1)
     """Rollouts per step. It is 32 where the method is left open too."""
     group_size: int = Field(1, ge=1)
-    """Rollouts per prompt. Where neither this nor `[baseline]` is set, it is 8, with the baseline `winners`."""
+    """Rollouts per prompt. Where neither this nor `[baseline]` is set, it is 8, with `group` and `mean_scaling`."""
     defaults: Literal[1, 2] = 2
     """Their edition. 1 is that of 0.1.0: one rollout per prompt, `kernel`, a rate of 4e-5. A folder keeps its own."""
     checkpoint_every: int = Field(10, ge=1)
@@ -233,7 +233,7 @@ class Recipe(Settings):
             raise ValueError("curriculum.drop_uniform_groups without task.rewards drops everything. Remove it")
         if self.rollouts % self.group_size:
             raise ValueError(f"rollouts = {self.rollouts} is no multiple of group_size = {self.group_size}. Change one")
-        if self.group_size == 1 and self.baseline.type in ("group", "winners"):
+        if self.group_size == 1 and self.baseline.type == "group":
             raise ValueError(
                 f'baseline.type = "{self.baseline.type}" at group_size = 1 makes every advantage zero. '
                 'Set group_size = 8, or baseline.type = "kernel"'

@@ -59,7 +59,7 @@ class Conditions:
             recipe.sampling.temperature,
             task.needs_ending,
             recipe.loss.mask_truncated,
-            recipe.baseline.type in ("group", "winners"),
+            recipe.baseline.type == "group",
             slight,
             task.rewards.judged,
             recipe.teacher.on,

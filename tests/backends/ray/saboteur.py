@@ -12,18 +12,16 @@ import torch.distributed as dist
 from torch.overrides import TorchFunctionMode
 
 
-LATEST = None
-
-
 class AdamW(torch.optim.AdamW):
     def __init__(self, weights, lr):
-        global LATEST
         super().__init__(weights, lr)
-        LATEST = self
+        Tripwire.optimizer = self
 
 
 class Tripwire(TorchFunctionMode):
     """Goes off some way into a computation."""
+
+    optimizer = None
 
     def __init__(self, order, operations):
         super().__init__()
@@ -42,7 +40,7 @@ def rig(owner, place, operations):
     original = getattr(owner, place)
 
     def rigged(*args, **kwargs):
-        states = LATEST.state.values() if LATEST else ()
+        states = Tripwire.optimizer.state.values() if Tripwire.optimizer else ()
         step = 1 + max((int(state["step"]) for state in states), default=0)
         orders = list(Path(os.environ["SOLORL_TEST_FAULTS"]).glob(f"{place}-{step}-*"))
         if not orders or dist.get_rank() != 1:
