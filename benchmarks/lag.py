@@ -2,13 +2,17 @@
 
 Usage: python -m benchmarks.lag [--steps 20] [--seconds 2]
 The learner is real, on one thread, and repeats its update until that takes about `--seconds`. The sampler is the
-tests' stand-in for vLLM, which holds each answer back as a device of its own would. Times are from commit to commit.
+tests' stand-in for vLLM, in a process of its own. It holds each answer back for as long as the last update took, since
+a shared machine's speed drifts. Times are from commit to commit.
 """
 
 import argparse
+import multiprocessing
 import statistics
 import tempfile
 import time
+from multiprocessing.connection import Connection
+from multiprocessing.sharedctypes import Synchronized
 from pathlib import Path
 
 import torch
@@ -21,13 +25,23 @@ from tests import runs, tiny
 from tests.backends.vllm.standin import StandIn
 
 
-def measure(recipe: dict, **changes: object) -> dict[str, float]:
+def serve(model: str, seconds: Synchronized, parent: Connection) -> None:
+    torch.set_num_threads(1)
+    server = StandIn()
+    server.before = lambda *_: setattr(server, "seconds", seconds.value)
+    server.start(model, "--enable-lora", "--logprobs-mode", "processed_logprobs")
+    parent.send(server.url)
+    parent.poll(None)
+
+
+def measure(recipe: dict, seconds: Synchronized, **changes: object) -> dict[str, float]:
     """Means over all steps but the first, which has no update to overlap."""
     rows = []
 
     def watch(event: Event) -> None:
         if event.kind == "step":
             rows.append(event.data | {"time": time.monotonic()})
+            seconds.value = event.data["update_seconds"]
 
     with tempfile.TemporaryDirectory() as scratch:
         train_run(Setup(load_recipe(recipe, changes)), Path(scratch), Context(watch=watch))
@@ -39,18 +53,19 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=20)
     parser.add_argument("--seconds", type=float, default=2.0)
-    arguments, server = parser.parse_args(), StandIn()
+    arguments, processes = parser.parse_args(), multiprocessing.get_context("spawn")
+    seconds, (ours, theirs) = processes.Value("d"), processes.Pipe()
     torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as folder:
         model = tiny.save(folder, hidden_size=128, intermediate_size=512, head_dim=32, initializer_range=0.05)
-        server.start(model, "--enable-lora", "--logprobs-mode", "processed_logprobs")
-        keys = {"sampler__type": "vllm", "sampler__base_url": server.url, "loss__type": "cispo", "optimizer__lr": 1e-5}
+        server = processes.Process(target=serve, args=(model, seconds, theirs))
+        server.start()
+        keys = {"sampler__type": "vllm", "sampler__base_url": ours.recv(), "loss__type": "cispo", "optimizer__lr": 1e-5}
         recipe = runs.recipe(model, steps=arguments.steps, checkpoint_every=10, sampling__max_tokens=2, **keys)
         try:
-            each = measure(recipe, steps=3, loss={"updates_per_batch": 10})["update"] / 10
+            each = measure(recipe, seconds, steps=3, loss={"updates_per_batch": 10})["update"] / 10
             recipe["loss.updates_per_batch"] = max(1, round(arguments.seconds / each))
-            server.seconds = measure(recipe, steps=3)["update"]
-            found = [measure(recipe, sampler={"lag": lag}) for lag in (0, 1)]
+            found = [measure(recipe, seconds, sampler={"lag": lag}) for lag in (0, 1)]
         finally:
             server.kill()
     print("| lag | sampling | update | step |")
