@@ -7,12 +7,12 @@ a shared machine's speed drifts. Times are from commit to commit.
 """
 
 import argparse
+import ctypes
 import multiprocessing
 import statistics
 import tempfile
 import time
 from multiprocessing.connection import Connection
-from multiprocessing.sharedctypes import Synchronized
 from pathlib import Path
 
 import torch
@@ -25,7 +25,7 @@ from tests import runs, tiny
 from tests.backends.vllm.standin import StandIn
 
 
-def serve(model: str, seconds: Synchronized, parent: Connection) -> None:
+def serve(model: str, seconds: ctypes.c_double, parent: Connection) -> None:
     torch.set_num_threads(1)
     server = StandIn()
     server.before = lambda *_: setattr(server, "seconds", seconds.value)
@@ -34,7 +34,7 @@ def serve(model: str, seconds: Synchronized, parent: Connection) -> None:
     parent.poll(None)
 
 
-def measure(recipe: dict, seconds: Synchronized, **changes: object) -> dict[str, float]:
+def measure(recipe: dict, seconds: ctypes.c_double, **changes: object) -> dict[str, float]:
     """Means over all steps but the first, which has no update to overlap."""
     rows = []
 
@@ -54,7 +54,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=20)
     parser.add_argument("--seconds", type=float, default=2.0)
     arguments, processes = parser.parse_args(), multiprocessing.get_context("spawn")
-    seconds, (ours, theirs) = processes.Value("d"), processes.Pipe()
+    seconds, (ours, theirs) = processes.RawValue("d"), processes.Pipe()
     torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as folder:
         model = tiny.save(folder, hidden_size=128, intermediate_size=512, head_dim=32, initializer_range=0.05)
