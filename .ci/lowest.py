@@ -6,7 +6,7 @@ from pathlib import Path
 
 # These take long to install, or come with torch and transformers, which set their bounds.
 HEAVY = {"huggingface-hub", "numpy", "peft", "pyarrow", "safetensors", "scipy", "torch", "transformers"}
-HEAVY |= {"httpx2", "latex2sympy2_extended", "math-verify", "sympy"}
+HEAVY |= {"httpx2", "latex2sympy2_extended", "math-verify", "sympy", "tokenizers"}
 
 project = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text("utf-8"))["project"]
 for requirement in project["dependencies"]:
