@@ -162,3 +162,19 @@ def test_making_an_optimizer_does_not_change_its_class(body, tmp_path):
     before = plugins.identity(kind := plugins.load(f"{tmp_path / 'own.py'}:Own"))
     kind(plugins.load(f"{tmp_path / 'own.py'}:W"))
     assert plugins.identity(kind) == before
+
+
+@pytest.mark.parametrize(
+    "line", ["Game.made += 1", "type(self).made += 1", "self.__class__.all.append(self)", "Log.last = self"]
+)
+def test_what_a_constructor_changes_outside_its_instance_counts_only_in_older_folders(line, tmp_path):
+    source = "class Log:\n  last = None\nclass Game:\n  made, all = 0, []\n  def __init__(self, size):\n"
+    (tmp_path / "game.py").write_text(f"{source}    self.size = size\n    {line}")
+    kind = plugins.load(f"{tmp_path / 'game.py'}:Game")
+    with codehash.using_version(2):
+        older = plugins.identity(kind)
+    before = plugins.identity(kind)
+    assert plugins.identity(kind(3)) != plugins.identity(kind(4))
+    assert plugins.identity(kind) == before
+    with codehash.using_version(2):
+        assert plugins.identity(kind) != older

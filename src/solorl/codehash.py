@@ -25,8 +25,11 @@ from weakref import WeakKeyDictionary
 
 SOURCE = "__solorl_source__"
 """The global in which a file that a recipe names keeps the source that was run."""
-VERSION = 2
-"""Version 1 describes a dataclass by the bytecode of its generated methods, which differs between Pythons."""
+VERSION = 3
+"""Version 1 describes a dataclass by the bytecode of its generated methods, which differs between Pythons.
+
+Versions 1 and 2 include what a constructor changes outside its instance, such as a count of instances.
+"""
 
 _version = ContextVar("code_hashes", default=VERSION)
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
@@ -169,6 +172,8 @@ class _Walk:
                 for name in _changed_in(node)
                 if name in outer or (name.startswith(".") and code.co_name not in _CONSTRUCTORS)
             }
+            if version_in_use() > 2:
+                self.changed |= {_named(target) for target in _targets_in(node) if _is_shared(target, outer)}
         return [
             ast.unparse(node) if node else [_bytecode(inner) for inner in _codes(code)],
             [[name, self.value(value)] for name, value in sorted(bound.items()) if name not in self.changed],
@@ -243,11 +248,16 @@ def _bytecode(code: CodeType) -> Any:
 
 def _changed_in(tree: ast.AST) -> Iterator[str]:
     for node in ast.walk(tree):
-        target: ast.AST | None = None
         if isinstance(node, ast.Global | ast.Nonlocal):
             stored = {n.id for n in ast.walk(tree) if isinstance(n, ast.Name) and not isinstance(n.ctx, ast.Load)}
             yield from stored.intersection(node.names)
-        elif isinstance(node, ast.Attribute | ast.Subscript) and not isinstance(node.ctx, ast.Load):
+    yield from map(_named, _targets_in(tree))
+
+
+def _targets_in(tree: ast.AST) -> Iterator[ast.Name | ast.Attribute]:
+    for node in ast.walk(tree):
+        target: ast.AST | None = None
+        if isinstance(node, ast.Attribute | ast.Subscript) and not isinstance(node.ctx, ast.Load):
             target = node
         elif isinstance(node, ast.AugAssign):
             target = node.target
@@ -256,7 +266,19 @@ def _changed_in(tree: ast.AST) -> Iterator[str]:
         while isinstance(target, ast.Subscript):
             target = target.value
         if isinstance(target, ast.Name | ast.Attribute):
-            yield target.id if isinstance(target, ast.Name) else f".{target.attr}"
+            yield target
+
+
+def _named(target: ast.Name | ast.Attribute) -> str:
+    return target.id if isinstance(target, ast.Name) else f".{target.attr}"
+
+
+def _is_shared(target: ast.AST, outer: set[str]) -> bool:
+    """Whether it is an attribute of a class, or of something from outside the function."""
+    if not isinstance(target, ast.Attribute):
+        return False
+    owner = ast.unparse(target.value)
+    return owner.partition(".")[0] in outer | {"cls"} or owner.startswith("type(") or owner.endswith(".__class__")
 
 
 @functools.lru_cache(32)
