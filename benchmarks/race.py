@@ -122,8 +122,9 @@ def print_table(rows: list[dict[str, Any]]) -> None:
     print("| worst seed | share of the rival's cost to its final mean |\n" + "|---" * 8 + "|")
     for task, entrants in runs.items():
         means = {entrant: np.mean(curves, 0) for entrant, curves in entrants.items()}
+        ends = {name: mean[-1] for name, mean in means.items() if name == "grpo" or name.startswith("trl")}
         for entrant, mean in means.items():
-            rivals = {name: means[name][-1] for name in ("grpo", "trl") if name in means and name != entrant}
+            rivals = {name: end for name, end in ends.items() if name != entrant}
             shares = [f"{name} {spent_to_reach(end[1], mean) / end[0]:.3f}" for name, end in rivals.items()]
             cells = [task, entrant, len(entrants[entrant]), f"{mean[-1, 0]:.0f}", f"{mean[-1, 2]:.0f}"]
             cells += [", ".join(f"{100 * accuracy:.1f}" for accuracy in mean[:, 1])]
