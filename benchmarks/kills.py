@@ -50,7 +50,7 @@ def commands(model: str) -> dict[str, Command]:
     shown = [{"prompt": row["question"], "completion": row["answer"]} for row in runs.problems(12)]
     taught = recipe(steps=4, warm_start=dict(data=shown, batch_size=2), teacher__name=model, optimizer__lr="auto")
     return {
-        "train, LoRA": partial(solorl.train, recipe(steps=12), quiet=True),
+        "train, LoRA": partial(solorl.train, recipe(steps=12, sampling__target_entropy=5), quiet=True),
         "train, all weights": partial(solorl.train, filtered, quiet=True),
         "compare": partial(solorl.compare, recipe(steps=5, arms=ARMS), quiet=True),
         "episodes": partial(solorl.train, recipe(steps=6) | {"task": game}, quiet=True),

@@ -22,6 +22,7 @@ from workloads import MODEL
 
 import solorl
 from solorl import durable
+from solorl.recipes.defaults import with_defaults
 from solorl.recipes.loading import load_recipe
 from solorl.recipes.recipe import Recipe
 from solorl.records import Datum, Loss
@@ -61,10 +62,17 @@ class Answers:
         pass
 
 
+def _at_rate(rate: float) -> dict[str, Any]:
+    """What the defaults choose, written out, since a recipe that sets a rate gets less of it."""
+    chosen = with_defaults(load_recipe({"model.name": MODEL, "task.name": "largest"}))
+    optimizer = {f"optimizer.{key}": getattr(chosen.optimizer, key) for key in ("betas", "max_gradient_norm")}
+    return optimizer | {"optimizer.lr": rate, "sampling.target_entropy": chosen.sampling.target_entropy}
+
+
 def settings_of(entrant: str, task: str) -> dict[str, Any]:
     name, _, rate = entrant.partition("@")
     if name == "defaults":
-        return {"optimizer.lr": float(rate)} if rate else {}
+        return _at_rate(float(rate)) if rate else {}
     tuned = {"rollouts": TASKS[task].rollouts, "optimizer.lr": float(rate or TASKS[task].rate)}
     return tuned | {"group_size": 8, "baseline.type": "group", "optimizer.max_gradient_norm": 1.0}
 

@@ -56,6 +56,11 @@ def test_a_policy_that_hardly_moves_because_it_is_sure_gets_no_higher_rate():
     assert AutoRate(1e-3, 12, searching=False).corrected(0.0, 1e-3, [datum()]).lr == 1e-3
 
 
+def test_a_cooled_policy_may_move_as_far_in_its_logits():
+    plain, cooled = (AutoRate(1e-3, 1).corrected(0.5 / share**2 / 4, 1e-3, [datum()], share) for share in (1, 0.5))
+    assert cooled.lr == pytest.approx(plain.lr) and 1e-3 < plain.lr < 3e-3
+
+
 def test_the_rate_stays_within_its_bounds():
     assert AutoRate(HIGHEST, 8).corrected(0.0, HIGHEST, [datum()]).lr == HIGHEST
     assert AutoRate(LOWEST, 8).corrected(5.0, LOWEST, [datum()]).lr == LOWEST

@@ -5,6 +5,7 @@ import pytest
 import solorl
 from solorl.recipes.defaults import choices, with_defaults
 from solorl.recipes.loading import load_recipe
+from solorl.store.journal import Journal
 from tests import runs
 
 OPEN = {"model.name": "owner/model", "task.name": "largest"}
@@ -37,6 +38,34 @@ def test_the_gradient_is_clipped_only_where_the_rate_is_open_too(keys, norm):
     assert with_defaults(load_recipe(OPEN, keys)).optimizer.max_gradient_norm == norm
 
 
+@pytest.mark.parametrize("keys", [{}, {"rollouts": 64}, {"backend.type": "ray"}, {"sampling.max_tokens": 9}], ids=str)
+def test_the_pace_is_chosen_where_all_of_it_is_open(keys):
+    recipe = with_defaults(load_recipe(OPEN, keys))
+    assert (recipe.sampling.target_entropy, recipe.optimizer.betas) == (0.3, (0.3, 0.95))
+    assert "target_entropy" in choices(load_recipe(OPEN, keys))
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"defaults": 2},
+        {"group_size": 8},
+        {"rollouts": 17},
+        {"optimizer.lr": "auto"},
+        {"optimizer.betas": [0.9, 0.95]},
+        {"sampling.temperature": 1},
+        {"sampling.target_entropy": None},
+        {"warm_start.data": "shown.jsonl"},
+        {"backend.type": "tinker"},
+        {"sampler.type": "vllm", "sampler.base_url": "http://127.0.0.1:9"},
+    ],
+    ids=str,
+)
+def test_the_pace_is_left_alone_anywhere_else(keys):
+    recipe = with_defaults(load_recipe(OPEN, keys))
+    assert (recipe.sampling.target_entropy, recipe.optimizer.betas) == (None, (0.9, 0.95))
+
+
 def test_every_number_of_rollouts_still_runs():
     for rollouts in range(1, 300):
         recipe = with_defaults(load_recipe(OPEN, {"rollouts": rollouts}))
@@ -64,3 +93,9 @@ def test_a_stored_run_goes_on_with_the_defaults_that_it_began_with(recipe, tmp_p
     solorl.train(recipe, tmp_path, {"defaults": 1, "steps": 1}, quiet=True)
     metrics = solorl.train(recipe, tmp_path, {"steps": 2}, quiet=True).metrics
     assert [(row["prompts"], row["lr"]) for row in metrics] == [(8, 4e-5)] * 2
+
+
+def test_a_run_of_the_second_edition_keeps_its_temperature(recipe, tmp_path):
+    solorl.train(recipe, tmp_path, {"defaults": 2, "steps": 1}, quiet=True)
+    solorl.train(recipe, tmp_path, {"steps": 2}, quiet=True)
+    assert [Journal(tmp_path).batch(step).temperature for step in (1, 2)] == [1, 1]

@@ -48,6 +48,11 @@ def test_identities(overrides):
     assert fingerprint(Setup(load_recipe(RECIPE, AS_BEGUN, overrides.split())).identity) == IDENTITIES[overrides]
 
 
+def test_the_identity_of_the_second_edition_of_the_defaults():
+    table = {"model.name": str(RECIPE.with_name("model")), "task.name": "largest", "sampling.max_tokens": 3}
+    assert fingerprint(Setup(load_recipe(table, {"defaults": 2})).identity) == "ad8ce1a8aba64281"
+
+
 def test_the_names_of_the_start_the_data_and_the_evaluator():
     setup = Setup(load_recipe(RECIPE))
     evaluator, identity = Evaluator(setup), setup.identity

@@ -60,12 +60,15 @@ class AutoRate:
     def current(self) -> float:
         return self.lr / math.sqrt(1 + 3 * max(self.updates - 1, 0) / _HALVED_AFTER)
 
-    def corrected(self, kl: float, used: float, datums: Sequence[Datum]) -> "AutoRate":
-        """After an update at the rate `used`, which caused the divergence `kl` on `datums`."""
+    def corrected(self, kl: float, used: float, datums: Sequence[Datum], cooled: float = 1.0) -> "AutoRate":
+        """After an update at the rate `used`, which caused the divergence `kl` on `datums`.
+
+        They were sampled at the share `cooled` of the recipe's temperature, which magnifies every change of a logit.
+        """
         surprises = [-each for datum in datums for each in compress(datum.sampler_logprobs, datum.action_mask)]
         # A policy that is sure of its tokens hardly moves on them, however much else an update breaks.
         target = TARGET * min(1, _SHORT_REPLY * len(datums) / len(surprises), max(fmean(surprises), _LEAST_SURPRISE))
-        target *= _FIRST_UPDATE if self.updates == 1 else 1
+        target *= (_FIRST_UPDATE if self.updates == 1 else 1) / cooled**2
         # The divergence grows with the square of the rate.
         wanted = used * math.sqrt(target / max(kl, 1e-12)) / self.current
         if kl > _SATURATED:

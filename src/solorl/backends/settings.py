@@ -20,7 +20,7 @@ class OptimizerSettings(Settings):
     lr: float | Literal["auto"] = 4e-5
     """The peak learning rate, or `auto`, which sets it by how far updates move the policy. Unset, AdamW's is `auto`."""
     betas: tuple[float, float] = (0.9, 0.95)
-    """Adam's decay rates."""
+    """Adam's decay rates. The first is 0.3 where the defaults choose `sampling.target_entropy` too."""
     eps: float = Field(1e-8, gt=0)
     """Adam's epsilon."""
     weight_decay: float = Field(0.0, ge=0)

@@ -39,7 +39,7 @@ class Numerics:
 
     def __init__(self, setup: Setup, session: Session, fixed: list[Datum] | None = None) -> None:
         self.setup, self.session = setup, session
-        self.temperature = setup.recipe.sampling.temperature
+        self.temperature = setup.decoding.temperature
         self.described = session.call(lambda learner: learner.describe())
         self.exact = self.described.get("dtype") == "float32" and not self.described.get("quantized")
         self.tolerance = 1e-3 if self.exact else 0.05

@@ -1,4 +1,4 @@
-"""The choices that a recipe leaves open: the method and the rate. A stored run keeps the edition that it began with."""
+"""The choices that a recipe leaves open: the method, rate and pace. A stored run keeps the edition that it began with."""
 
 from typing import Any
 
@@ -8,10 +8,11 @@ from solorl.recipes.recipe import Recipe
 _ROLLOUTS = 32
 _GROUP_SIZES = (8, 6, 10, 7, 9, 12, 5, 4, 11, 13)
 """The first that divides `rollouts` among two prompts or more is taken."""
+_ENTROPY, _BETAS = 0.3, (0.3, 0.95)
 
 
 def with_defaults(recipe: Recipe) -> Recipe:
-    changes = _method(recipe) | _rate(recipe)
+    changes = _method(recipe) | _rate(recipe) | _pace(recipe)
     return recipe.model_copy(update=changes) if changes else recipe
 
 
@@ -24,10 +25,13 @@ def choices(recipe: Recipe) -> str | None:
             f"{method['rollouts'] // size} prompts a step with {size} rollouts each, hard ones weighed up (rollouts = "
             f'{method["rollouts"]}, group_size = {size}, baseline.type = "group", baseline.mean_scaling = true)'
         )
+    if _pace(recipe):
+        parts.append(f"a temperature that keeps replies varied (sampling.target_entropy = {_ENTROPY})")
+        parts.append(f"little momentum (optimizer.betas = {list(_BETAS)})")
     if rate := _rate(recipe):
         norm = rate["optimizer"].max_gradient_norm
         parts.append(f'a rate that sets itself (optimizer.lr = "auto", optimizer.max_gradient_norm = {norm:g})')
-    return f"Chosen by default: {', and '.join(parts)}." if parts else None
+    return f"Chosen by default: {'; '.join(parts)}." if parts else None
 
 
 def _method(recipe: Recipe) -> dict[str, Any]:
@@ -47,3 +51,19 @@ def _rate(recipe: Recipe) -> dict[str, Any]:
         return {}
     norm = optimizer.max_gradient_norm if "max_gradient_norm" in optimizer.model_fields_set else 1.0
     return {"optimizer": optimizer.model_copy(update={"lr": "auto", "max_gradient_norm": norm})}
+
+
+def _pace(recipe: Recipe) -> dict[str, Any]:
+    """The temperature and the momentum. They change what a rate does, so a recipe that sets its rate gets neither.
+
+    A server may be unable to score at any temperature but 1, and a warm start would share the momentum.
+    """
+    given = recipe.sampling.model_fields_set | recipe.optimizer.model_fields_set
+    left_open = not given & {"temperature", "target_entropy", "betas"} and _method(recipe) and _rate(recipe)
+    own_sampler = recipe.backend.type in ("local", "ray") and recipe.sampler.type == "learner"
+    if recipe.defaults < 3 or recipe.warm_start.on or not (left_open and own_sampler):
+        return {}
+    return {
+        "sampling": recipe.sampling.model_copy(update={"target_entropy": _ENTROPY}),
+        "optimizer": _rate(recipe)["optimizer"].model_copy(update={"betas": _BETAS}),
+    }

@@ -19,6 +19,7 @@ LATER_KEYS: dict[str, Any] = {
     "sampler.lag": 0,
     "sampler.type": "learner",
     "sampling.stop": [],
+    "sampling.target_entropy": None,
     "task.tools": [],
     "task.environment": None,
     "task.environment_options": {},

@@ -39,6 +39,8 @@ class SamplingSettings(Settings):
     """The most tokens in a reply, in training and in evaluation."""
     temperature: float = Field(1.0, ge=0)
     """Of the full softmax, in the sampler and the learner alike; 0 takes the argmax."""
+    target_entropy: float | None = Field(None, gt=0)
+    """Train at the temperature, up to `temperature`, that gives a token this entropy. The defaults choose 0.3."""
     stop: list[str] = Field(default=[])
     """A reply ends with the token that completes one of these strings, in training and in evaluation."""
 
@@ -150,8 +152,8 @@ class Recipe(Settings):
     """Rollouts per step. It is 32 where the method is left open too."""
     group_size: int = Field(1, ge=1)
     """Rollouts per prompt. Where neither this nor `[baseline]` is set, it is 8, with `group` and `mean_scaling`."""
-    defaults: Literal[1, 2] = 2
-    """Their edition. 1 is that of 0.1.0: one rollout per prompt, `kernel`, a rate of 4e-5. A folder keeps its own."""
+    defaults: Literal[1, 2, 3] = 3
+    """Their [edition](algorithms.md#the-defaults). A folder keeps its own."""
     checkpoint_every: int = Field(10, ge=1)
     """Steps between checkpoints. A resumed run replays the updates since the last one."""
     keep_checkpoints: int = Field(2, ge=1)

@@ -43,6 +43,7 @@ BASELINE = [
 ]
 HEALTH = [
     Metric("entropy", "Entropy", "nats a token", "Near 0, the model has stopped exploring."),
+    Metric("temperature", "Sampling temperature", "temperature", "It rises as the model grows sure."),
     Metric("kl", "Distance from the start", "nats a token", "The KL divergence, under loss.kl_penalty."),
     Metric("reward_std", "Spread of the reward", "standard deviation", "At 0, there is nothing to learn from."),
     Metric("reply_tokens_mean", "Reply length", "tokens"),

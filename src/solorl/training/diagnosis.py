@@ -56,7 +56,7 @@ class Conditions:
         slight = _SLIGHT * abs(weights.get("math", weights.get("think_accuracy", 1.0))) * task.wants_a_box
         return cls(
             recipe.sampling.max_tokens,
-            recipe.sampling.temperature,
+            setup.decoding.temperature,
             task.needs_ending,
             recipe.loss.mask_truncated,
             recipe.baseline.type == "group",

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from solorl.algorithms.losses import clipped
+from solorl.algorithms.temperature import entropy
 from solorl.backends.protocol import UpdateResult
 from solorl.engine.tree import count_nodes
 from solorl.records import Datum, Rollout
@@ -64,8 +65,7 @@ def rollout_metrics(trained: Sequence[Rollout], spent: Sequence[Rollout]) -> dic
         "ungraded": sum(rollout.score.reward is None for rollout in spent),
         "grader_errors": sum(rollout.score.error is not None for rollout in spent),
         **episode_metrics([{key: getattr(rollout, key) for key in EPISODE_KEYS} for rollout in spent]),
-        # A sampled token's surprise is an unbiased estimate of its distribution's entropy.
-        "entropy": _mean(-each for r in trained for each in compress(r.sampler_logprobs, r.action_mask)),
+        "entropy": entropy(trained),
     }
 
 

@@ -16,7 +16,8 @@ def with_rate(batch: Batch, last: Batch | None, setup: Setup, journal: Journal) 
         return replace(batch, lr=optimizer.lr * factor)
     rate = AutoRate(**last.source_state["rate"]) if last else AutoRate(first_rate(model.lora_rank, model.lora_alpha))
     if last and (kl := journal.commitment(last.step)["metrics"].get("policy_kl")) is not None:
-        rate = rate.corrected(kl, last.lr, [last.datums[index] for index in last.measured])
+        cooled = last.temperature / setup.thermostat.highest if last.temperature else 1.0
+        rate = rate.corrected(kl, last.lr, [last.datums[index] for index in last.measured], cooled)
     counts = batch.updates > 0 and batch.step >= optimizer.warmup_steps
     rate = replace(rate, updates=rate.updates + counts)
     measured = rate.to_measure(batch.datums) if counts else []

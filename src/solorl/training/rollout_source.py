@@ -32,7 +32,7 @@ class RolloutSource:
         self.setup, self.journal, self.session, self.teacher = setup, journal, session, teacher
         self.baseline, self.curriculum = setup.new_baseline(), setup.new_curriculum()
         self.memory = self.baseline.memory
-        self._state = self.curriculum.state
+        self._state, self._temperature = self.curriculum.state, setup.decoding.temperature
         self._ahead: Callable[[], _Draws | None] = lambda: None
         self._last: Batch | None = None
 
@@ -41,16 +41,21 @@ class RolloutSource:
             self.teacher.call(lambda learner: None)  # loading is no part of a step's seconds
         recipe, started = self.setup.recipe, time.monotonic()
         early = self._ahead()
-        draws = early or self._draw(step, self._state)
-        self._ahead = self.session.ahead(partial(self._draw, step + 1, draws.state))
+        draws = early or self._draw(step, self._state, self._temperature)
+        temperature, thermostat = draws.sampler.decoding.temperature, self.setup.thermostat
+        following = thermostat.following(temperature, draws.kept)
+        self._ahead = self.session.ahead(partial(self._draw, step + 1, draws.state, following))
         rollouts, sampler = with_prompt_logprobs(self.setup, self.session, draws.kept), draws.sampler
         advantages, diagnostics = compute_advantages(self.baseline, rollouts)
         state, taught = dict[str, Any](curriculum=draws.state), dict[str, Any]()
         if self.setup.teacher and self.teacher:
-            state["teacher_logprobs"], gaps, taught = self.setup.teacher.lesson(self.teacher, rollouts)
+            state["teacher_logprobs"], gaps, taught = self.setup.teacher.lesson(self.teacher, rollouts, temperature)
             advantages = [own + gap for own, gap in zip(advantages, gaps, strict=True)]
-        datums = make_datums(rollouts, advantages, recipe.loss, initial := self._initial_logprobs(rollouts))
+        initial = self._initial_logprobs(rollouts, temperature)
+        datums = make_datums(rollouts, advantages, recipe.loss, initial)
         diagnostics = {**diagnostics, **kl_metrics(rollouts, initial), **draws.reported.means()}
+        if thermostat.target:
+            diagnostics["temperature"] = temperature
 
         groups = {rollout.group for rollout in rollouts}
         costs = {
@@ -63,7 +68,7 @@ class RolloutSource:
             step=step,
             datums=datums,
             loss=recipe.loss.spec,
-            temperature=recipe.sampling.temperature,
+            temperature=temperature,
             lr=0.0,
             updates=recipe.loss.updates_per_batch if any(any(datum.advantages) for datum in datums) else 0,
             rollouts=rollouts,
@@ -74,10 +79,11 @@ class RolloutSource:
         )
         return with_rate(batch, self._last, self.setup, self.journal)
 
-    def _draw(self, step: int, state: dict[str, Any]) -> "_Draws":
+    def _draw(self, step: int, state: dict[str, Any], temperature: float) -> "_Draws":
         """Sample and grade, from the curriculum's `state`. Under a lag, this overlaps the step before."""
         recipe, self.curriculum.state = self.setup.recipe, copy.deepcopy(state)
-        sampler = JournalledSampler(self.session, self.journal, step, self.setup.decoding, recipe.strict)
+        decoding = replace(self.setup.decoding, temperature=temperature)
+        sampler = JournalledSampler(self.session, self.journal, step, decoding, recipe.strict)
         draws, prompts = _Draws(self.setup, sampler), recipe.rollouts // recipe.group_size
         with progress.phase("sampling and grading"), logged.collecting() as draws.reported:
             draws.kept = recipe.curriculum.collect(self.curriculum, prompts, recipe.group_size, draws.roll)
@@ -86,14 +92,15 @@ class RolloutSource:
 
     def observe(self, batch: Batch) -> None:
         self._state = batch.source_state["curriculum"]
+        self._temperature = self.setup.thermostat.following(batch.temperature, batch.rollouts)
         self._last = batch
         if rollouts := graded(batch.rollouts):
             self.baseline.observe(rollouts)
 
-    def _initial_logprobs(self, rollouts: Sequence[Rollout]) -> list[list[float]] | None:
+    def _initial_logprobs(self, rollouts: Sequence[Rollout], temperature: float) -> list[list[float]] | None:
         if not self.setup.recipe.loss.kl_penalty:
             return None
-        bare, temperature = [Datum.of(rollout, ()) for rollout in rollouts], self.setup.recipe.sampling.temperature
+        bare = [Datum.of(rollout, ()) for rollout in rollouts]
         with progress.phase("scoring for the KL penalty"):
             return self.session.call(lambda learner: learner.logprobs(bare, temperature, initial=True))
 

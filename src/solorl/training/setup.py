@@ -7,6 +7,7 @@ from typing import Any
 from solorl import codehash, plugins
 from solorl.algorithms.baselines import Baseline
 from solorl.algorithms.curricula import Curriculum
+from solorl.algorithms.temperature import Thermostat
 from solorl.backends.protocol import Decoding
 from solorl.backends.settings import Blueprint
 from solorl.errors import InputError
@@ -65,9 +66,10 @@ class Setup:
         longest = self.task.longest_prompt + recipe.sampling.max_tokens
         self.blueprint = Blueprint(recipe.model, recipe.optimizer, recipe.seed, weights, longest, trains)
         baseline = self.new_baseline()
+        self.thermostat = Thermostat(recipe.sampling.temperature, recipe.sampling.target_entropy if trains else None)
         self.decoding = Decoding(
             recipe.sampling.max_tokens,
-            recipe.sampling.temperature,
+            self.thermostat.first,
             self.task.stop_ids,
             prompt_logprob=baseline.needs_prompt_logprob,
             state_positions=tuple(sorted(set(baseline.state_positions))),

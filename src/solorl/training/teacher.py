@@ -42,7 +42,6 @@ class Teacher:
     blueprint: Blueprint
     backend: LocalSettings
     weight: float
-    temperature: float
     digest: str
     embeddings: int
     notes: list[str]
@@ -50,7 +49,7 @@ class Teacher:
     def opened(self, stop: Stop) -> AbstractContextManager[Session]:
         return closing(Session(self.backend, self.blueprint, stop))
 
-    def lesson(self, session: Session, rollouts: Sequence[Rollout]) -> Lesson:
+    def lesson(self, session: Session, rollouts: Sequence[Rollout], temperature: float) -> Lesson:
         """Minus the gradient of the reverse KL at each position, as a sampled token estimates it."""
         # Two models with one tokenizer may differ in their unused embeddings, which a student can sample all the same.
         known = [np.array(rollout.sampled_ids) < self.embeddings for rollout in rollouts]
@@ -60,7 +59,7 @@ class Teacher:
         ]
         started = time.monotonic()
         with progress.phase("asking the teacher"):
-            logprobs = session.call(lambda learner: learner.logprobs(datums, self.temperature))
+            logprobs = session.call(lambda learner: learner.logprobs(datums, temperature))
         session.advanced()
         gaps = [
             np.subtract(rollout.sampler_logprobs, values) * rollout.action_mask * mask
@@ -109,8 +108,7 @@ def find_teacher(recipe: Recipe, task: PreparedTask, longest: int) -> Teacher:
     options = own.model_dump(include={*LocalOptions.model_fields}) | {"device": recipe.teacher.device or own.device}
     blueprint = Blueprint(model, OptimizerSettings(), 0, longest=longest, trains=False)
     embeddings = config.get_text_config().vocab_size
-    weight, temperature = recipe.teacher.weight, recipe.sampling.temperature
-    return Teacher(blueprint, LocalSettings(**options), weight, temperature, digest, embeddings, notes)
+    return Teacher(blueprint, LocalSettings(**options), recipe.teacher.weight, digest, embeddings, notes)
 
 
 def _difference(teacher: Any, student: Any) -> str | None:

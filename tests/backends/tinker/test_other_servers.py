@@ -72,9 +72,10 @@ def test_a_server_that_rejects_seeds_is_asked_without_one(other, tiny_model, tmp
     assert [call.json["lora_config"].get("seed") for call in other.sent("create_model")] == [0, None]
 
 
-def test_a_temperature_that_the_server_cannot_score_at_is_refused(other, tiny_model, tmp_path):
+@pytest.mark.parametrize("key", ["sampling__temperature", "sampling__target_entropy"])
+def test_a_temperature_that_the_server_cannot_score_at_is_refused(other, tiny_model, tmp_path, key):
     with pytest.raises(InputError, match=r"sampling\.temperature = 1"):
-        solorl.train(on_tinker(tiny_model, other, sampling__temperature=0.7), tmp_path, quiet=True)
+        solorl.train(on_tinker(tiny_model, other, **{key: 0.7}), tmp_path, quiet=True)
     assert not other.sent("forward_backward")
 
 

@@ -25,7 +25,7 @@ from tests.backends.tinker.served import on_tinker, served_weights
             loss={"type": "gspo", "updates_per_batch": 2, "kl_penalty": 0.1},
         ),
         dict(baseline__type="kernel", sampling__stop=[*"abcdefghijklmnopqrstuvwxyz"]),
-        dict(baseline__type="kernel", optimizer__lr="auto", steps=6),
+        dict(baseline__type="kernel", optimizer__lr="auto", sampling__target_entropy=0.3, steps=6),
         pytest.param(dict(baseline__type="group", group_size=50, rollouts=600, steps=2), marks=pytest.mark.slow),
     ],
     ids=["kernel", "gspo", "stop strings", "auto", "more rollouts than can be in flight"],

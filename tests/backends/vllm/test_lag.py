@@ -67,6 +67,16 @@ def test_each_rollout_is_from_the_weights_that_its_journal_names(lagging, standi
     assert len([*(tmp_path / "versions").iterdir()]) == lag
 
 
+def test_a_step_that_is_sampled_early_has_the_temperature_of_its_turn(lagging, script, tmp_path):
+    steered = lagging(sampling__target_entropy=100)
+    train(steered, tmp_path / "whole")
+    assert [row["temperature"] for row in runs.rows(tmp_path / "whole/metrics.jsonl")] == [0.6, 0.75, 0.9375, 1]
+    script.reset()
+    killed(script, ("update", 2), steered, tmp_path / "killed")
+    train(steered, tmp_path / "killed")
+    assert results(tmp_path / "killed") == results(tmp_path / "whole")
+
+
 def test_the_next_step_is_sampled_during_the_update_and_none_after_the_last(lagging, script, tmp_path):
     for step in (1, 2):
         script.before["update", step] = lambda n=step: wait_for(lambda: Journal(tmp_path).sampling(n + 1).calls)

@@ -159,7 +159,10 @@ class TinkerLearner:
         if temperature in (0, 1):
             return {}
         if not self._ours:
-            raise InputError("This Tinker server scores tokens at temperature 1 only. Set sampling.temperature = 1.")
+            raise InputError(
+                "This Tinker server scores tokens at temperature 1 only. "
+                "Set sampling.temperature = 1, with no target_entropy."
+            )
         return {dialect.TEMPERATURE: temperature}
 
     def logprobs(self, datums: Sequence[Datum], temperature: float, initial: bool = False) -> list[list[float]]:

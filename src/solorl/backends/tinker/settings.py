@@ -39,7 +39,7 @@ class TinkerSettings(TinkerOptions):
             (model.revision, "chooses the model's revision itself", "model.revision = none"),
             (not model.lora_rank, "trains LoRA adapters, not all weights", "model.lora_rank = 64"),
             (model.lora_alpha != LORA_ALPHA, "has a fixed LoRA scale", f"model.lora_alpha = {LORA_ALPHA:g}"),
-            (unscored, "scores tokens at temperature 1 only", "sampling.temperature = 1"),
+            (unscored, "scores tokens at temperature 1 only", "sampling.temperature = 1, with no target_entropy"),
         ]
         for refused, reason, nearest in refusals:
             if refused:
