@@ -1,4 +1,4 @@
-"""The choices that a recipe leaves open: the method, rate and pace. A stored run keeps the edition that it began with."""
+"""What a recipe leaves open: the method, rate and pace. A stored run keeps the edition that it began with."""
 
 from typing import Any
 
