@@ -72,7 +72,7 @@ KEYS = {
         "code_seconds code_memory_gb "
         "instruction prefill thinking template adapt_prompts reward_seconds reward_retries validation validation_size"
     ),
-    "sampling": "max_tokens temperature stop",
+    "sampling": "max_tokens temperature stop target_entropy",
     "baseline": "type bandwidth window correct_drift shrinkage leave_one_out std_scaling mean_scaling tau per_token",
     "curriculum": "type drop_uniform_groups max_refills column pool samples low high",
     "loss": "type clip_low clip_high normalization updates_per_batch kl_penalty mask_truncated",
