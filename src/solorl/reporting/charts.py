@@ -143,8 +143,9 @@ def _placed(metric: Metric, x_title: str, size: tuple[int, int], lines: list[Lin
     if not (every := [(x, y * metric.scale) for line in lines for x, y in line.points]):
         return None
     marked = [] if metric.marked is None else [metric.marked]
-    x = Axis.around(x_title, [0, *(x for x, _ in every)], 58, size[0] - 18, size[0] // 80)
     y = Axis.around(metric.unit, [*marked, *(y for _, y in every)], size[1] - 42, 10, size[1] // 50)
+    left = 23 + 7 * max(5, *(len(label) for _, label in y.ticks))  # room for the axis's title and its longest label
+    x = Axis.around(x_title, [0, *(x for x, _ in every)], left, size[0] - 18, size[0] // 80)
     lines = [replace(line, points=[(x.place(a), y.place(b * metric.scale)) for a, b in line.points]) for line in lines]
     return Chart(metric, size, x, y, lines, dots=metric.key == "accuracy" and len(every) <= 30 * len(lines))
 
