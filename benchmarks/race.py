@@ -105,7 +105,7 @@ def trl_curve(setup: Setup, recipe: Recipe, folder: Path) -> Iterator[Point]:
 def race(task: str, entrant: str, seed: int, arguments: argparse.Namespace) -> list[Point]:
     table = {"seed": seed, "model": {"name": MODEL}, **tables(task)}
     recipe = load_recipe(table, settings_of(entrant, task), arguments.overrides)
-    shares = SHARES if entrant.startswith("defaults") else SHARES[-1:]
+    shares = SHARES if entrant == "defaults" else SHARES[-1:]
     marks = [share * arguments.budget * TASKS[task].length for share in shares]
     with tempfile.TemporaryDirectory(dir=arguments.out) as folder:
         if entrant.startswith("trl"):
