@@ -65,7 +65,8 @@ class Answers:
 def _at_rate(rate: float) -> dict[str, Any]:
     """What the defaults choose, written out, since a recipe that sets a rate gets less of it."""
     chosen = with_defaults(load_recipe({"model.name": MODEL, "task.name": "largest"}))
-    optimizer = {f"optimizer.{key}": getattr(chosen.optimizer, key) for key in ("betas", "max_gradient_norm")}
+    keys = "betas", "max_gradient_norm", "evidence"
+    optimizer = {f"optimizer.{key}": getattr(chosen.optimizer, key) for key in keys}
     return optimizer | {"optimizer.lr": rate, "sampling.target_entropy": chosen.sampling.target_entropy}
 
 

@@ -76,7 +76,9 @@ KEYS = {
     "baseline": "type bandwidth window correct_drift shrinkage leave_one_out std_scaling mean_scaling tau per_token",
     "curriculum": "type drop_uniform_groups max_refills column pool samples low high",
     "loss": "type clip_low clip_high normalization updates_per_batch kl_penalty mask_truncated",
-    "optimizer": "type lr betas eps weight_decay max_gradient_norm warmup_steps warmup_ratio decay decay_steps",
+    "optimizer": (
+        "type lr betas eps weight_decay max_gradient_norm warmup_steps warmup_ratio decay decay_steps evidence"
+    ),
     "backend": (
         "type deadline_seconds busy_waits device path memory_gb token_budget reuse_activations "
         "native_kernels cuda_graphs "

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from solorl.algorithms.rate import HIGHEST, LOWEST, TARGET, AutoRate, first_rate, policy_kl
+from solorl.algorithms.schedules import evidence_factor
 from solorl.errors import InputError
 from solorl.recipes.loading import load_recipe
 from solorl.records import Datum
@@ -79,3 +80,10 @@ def test_a_rate_that_is_none_is_refused_with_both_choices(text):
 def test_auto_is_read_from_an_override_and_in_a_sweep():
     recipe = load_recipe("demo", ["optimizer.lr=auto", "sweep.optimizer.lr=auto,1e-4"])
     assert (recipe.optimizer.lr, recipe.sweep) == ("auto", {"optimizer.lr": ["auto", 1e-4]})
+
+
+@pytest.mark.parametrize(("mistakes", "factor"), [(0, 0.1), (1, 0.1), (7, 0.7), (15, 1.5), (200, 1.5)])
+def test_a_step_is_as_long_as_its_mistakes_are_many(mistakes, factor):
+    datums = [datum(3, -0.01)] * mistakes + [datum(2, 7.0), datum(2, 0.0)]
+    assert evidence_factor(datums, 10) == pytest.approx(factor)
+    assert evidence_factor(datums, None) == 1

@@ -64,6 +64,18 @@ def test_the_pace_is_chosen_where_all_of_it_is_open(keys):
 def test_the_pace_is_left_alone_anywhere_else(keys):
     recipe = with_defaults(load_recipe(OPEN, keys))
     assert (recipe.sampling.target_entropy, recipe.optimizer.betas) == (None, (0.9, 0.95))
+    assert recipe.optimizer.evidence is None
+
+
+@pytest.mark.parametrize(
+    ("keys", "evidence"),
+    [({}, 10), ({"defaults": 3}, None), ({"optimizer.evidence": None}, None), ({"optimizer.evidence": 4}, 4)],
+    ids=str,
+)
+def test_the_rate_follows_the_evidence_from_the_fourth_edition(keys, evidence):
+    optimizer = with_defaults(load_recipe(OPEN, keys)).optimizer
+    assert (optimizer.evidence, optimizer.betas) == (evidence, (0.3, 0.95))
+    assert ("optimizer.evidence" in choices(load_recipe(OPEN, keys))) == (evidence == 10)
 
 
 def test_every_number_of_rollouts_still_runs():

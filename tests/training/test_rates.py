@@ -1,4 +1,4 @@
-"""`optimizer.lr = "auto"` in whole runs."""
+"""`optimizer.lr = "auto"` and `optimizer.evidence` in whole runs."""
 
 import statistics
 
@@ -7,6 +7,7 @@ import pytest
 import solorl
 from solorl.algorithms.rate import first_rate
 from solorl.errors import ModelLost
+from solorl.store.journal import Journal
 from tests import runs
 from tests.training.folders import killed, results, train
 
@@ -19,7 +20,7 @@ def test_it_learns_with_a_tiny_model(tiny_model, tmp_path, keys):
 
 
 def test_a_kill_or_a_lost_model_while_measuring_changes_no_bit(recipe, out, script, tmp_path):
-    auto = recipe(steps=7, optimizer__lr="auto")
+    auto = recipe(steps=7, optimizer__lr="auto", optimizer__evidence=3)
     train(auto, tmp_path / "whole")
     script.reset()
     killed(script, ("logprobs", 2), auto, out)
@@ -35,3 +36,13 @@ def test_it_waits_for_the_warm_up(tiny_model, tmp_path):
     rows = solorl.train(table, tmp_path / "run", quiet=True).metrics
     assert ["policy_kl" in row for row in rows] == [False, False, True, True]
     assert [row["lr"] for row in rows[:3]] == pytest.approx([first_rate(4, 32) * n / 3 for n in (1, 2, 3)])
+
+
+def test_each_rate_follows_the_wrong_replies_of_mixed_groups(tiny_model, tmp_path):
+    keys = dict(group_size=4, baseline__type="group", task__rewards=[f"{runs.__file__}:starts_low"])
+    rows = solorl.train(runs.recipe(tiny_model, steps=6, optimizer__evidence=8, **keys), tmp_path, quiet=True).metrics
+    for row in rows:
+        rewards = [rollout.score.reward for rollout in Journal(tmp_path).batch(row["step"]).rollouts]
+        wrong = sum(group.count(0) for group in (rewards[:4], rewards[4:]) if any(group))
+        assert row["lr"] == pytest.approx(1e-2 * max(wrong, 1) / 8)
+    assert len({row["lr"] for row in rows}) > 1

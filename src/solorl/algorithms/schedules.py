@@ -1,6 +1,11 @@
 """The learning rate of each step."""
 
 import math
+from collections.abc import Sequence
+
+from solorl.records import Datum
+
+_MOST_FOR_EVIDENCE = 1.5
 
 
 def rate_factor(step: int, warmup_steps: int, decay: str, decay_steps: int) -> float:
@@ -9,3 +14,12 @@ def rate_factor(step: int, warmup_steps: int, decay: str, decay_steps: int) -> f
         return step / warmup_steps
     done = max(0, min(step, decay_steps) - warmup_steps - 1) / max(1, decay_steps - warmup_steps)
     return {"none": 1.0, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}[decay]
+
+
+def evidence_factor(datums: Sequence[Datum], usual: int | None) -> float:
+    """Adam takes as long a step on one mistake as on twenty, though it is then mostly noise.
+
+    A step whose advantages are all positive counts as one mistake, so that it still trains.
+    """
+    mistakes = sum(math.fsum(datum.advantages) < 0 for datum in datums)
+    return min(max(mistakes, 1) / usual, _MOST_FOR_EVIDENCE) if usual else 1.0

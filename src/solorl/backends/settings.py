@@ -35,6 +35,8 @@ class OptimizerSettings(Settings):
     """How the rate falls toward 0 after the warm-up."""
     decay_steps: int | None = Field(None, ge=1)
     """The last step of the decay; by default `steps`."""
+    evidence: int | None = Field(None, ge=1)
+    """Scale a step's rate by its rollouts of negative advantage over this, up to 1.5. The defaults choose 10."""
 
     @field_validator("type")
     @classmethod

@@ -8,7 +8,7 @@ from solorl.recipes.recipe import Recipe
 _ROLLOUTS = 32
 _GROUP_SIZES = (8, 6, 10, 7, 9, 12, 5, 4, 11, 13)
 """The first that divides `rollouts` among two prompts or more is taken."""
-_ENTROPY, _BETAS = 0.3, (0.3, 0.95)
+_ENTROPY, _BETAS, _EVIDENCE = 0.3, (0.3, 0.95), 10
 
 
 def with_defaults(recipe: Recipe) -> Recipe:
@@ -28,6 +28,8 @@ def choices(recipe: Recipe) -> str | None:
     if _pace(recipe):
         parts.append(f"a temperature that keeps replies varied (sampling.target_entropy = {_ENTROPY})")
         parts.append(f"little momentum (optimizer.betas = {list(_BETAS)})")
+        if _evidence(recipe):
+            parts.append(f"shorter steps on fewer mistakes (optimizer.evidence = {_EVIDENCE})")
     if rate := _rate(recipe):
         norm = rate["optimizer"].max_gradient_norm
         parts.append(f'a rate that sets itself (optimizer.lr = "auto", optimizer.max_gradient_norm = {norm:g})')
@@ -65,5 +67,9 @@ def _pace(recipe: Recipe) -> dict[str, Any]:
         return {}
     return {
         "sampling": recipe.sampling.model_copy(update={"target_entropy": _ENTROPY}),
-        "optimizer": _rate(recipe)["optimizer"].model_copy(update={"betas": _BETAS}),
+        "optimizer": _rate(recipe)["optimizer"].model_copy(update={"betas": _BETAS} | _evidence(recipe)),
     }
+
+
+def _evidence(recipe: Recipe) -> dict[str, Any]:
+    return {} if recipe.defaults < 4 or "evidence" in recipe.optimizer.model_fields_set else {"evidence": _EVIDENCE}

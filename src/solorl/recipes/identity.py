@@ -16,6 +16,7 @@ LATER_KEYS: dict[str, Any] = {
     "baseline.mean_scaling": False,
     "model.adapter": None,
     "model.lora_targets": None,
+    "optimizer.evidence": None,
     "sampler.lag": 0,
     "sampler.type": "learner",
     "sampling.stop": [],

@@ -152,7 +152,7 @@ class Recipe(Settings):
     """Rollouts per step. It is 32 where the method is left open too."""
     group_size: int = Field(1, ge=1)
     """Rollouts per prompt. Where neither this nor `[baseline]` is set, it is 8, with `group` and `mean_scaling`."""
-    defaults: Literal[1, 2, 3] = 3
+    defaults: Literal[1, 2, 3, 4] = 4
     """Their [edition](algorithms.md#the-defaults). A folder keeps its own."""
     checkpoint_every: int = Field(10, ge=1)
     """Steps between checkpoints. A resumed run replays the updates since the last one."""

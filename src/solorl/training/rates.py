@@ -3,7 +3,7 @@
 from dataclasses import asdict, replace
 
 from solorl.algorithms.rate import AutoRate, first_rate
-from solorl.algorithms.schedules import rate_factor
+from solorl.algorithms.schedules import evidence_factor, rate_factor
 from solorl.store.journal import Batch, Journal
 from solorl.training.setup import Setup
 
@@ -12,6 +12,7 @@ def with_rate(batch: Batch, last: Batch | None, setup: Setup, journal: Journal) 
     """`last` is the committed batch before it."""
     optimizer, model = setup.recipe.optimizer, setup.recipe.model
     factor = rate_factor(batch.step, optimizer.warmup_steps, optimizer.decay, setup.decay_steps)
+    factor *= evidence_factor(batch.datums, optimizer.evidence)
     if optimizer.lr != "auto":
         return replace(batch, lr=optimizer.lr * factor)
     rate = AutoRate(**last.source_state["rate"]) if last else AutoRate(first_rate(model.lora_rank, model.lora_alpha))
