@@ -82,7 +82,7 @@ def test_auto_is_read_from_an_override_and_in_a_sweep():
     assert (recipe.optimizer.lr, recipe.sweep) == ("auto", {"optimizer.lr": ["auto", 1e-4]})
 
 
-@pytest.mark.parametrize(("mistakes", "factor"), [(0, 0.1), (1, 0.1), (7, 0.7), (15, 1.5), (200, 1.5)])
+@pytest.mark.parametrize(("mistakes", "factor"), [(0, 0.1), (1, 0.1), (7, 0.7), (10, 1), (200, 1)])
 def test_a_step_is_as_long_as_its_mistakes_are_many(mistakes, factor):
     datums = [datum(3, -0.01)] * mistakes + [datum(2, 7.0), datum(2, 0.0)]
     assert evidence_factor(datums, 10) == pytest.approx(factor)

@@ -5,8 +5,6 @@ from collections.abc import Sequence
 
 from solorl.records import Datum
 
-_MOST_FOR_EVIDENCE = 1.5
-
 
 def rate_factor(step: int, warmup_steps: int, decay: str, decay_steps: int) -> float:
     """The share of the peak rate at `step`, counted from 1. It is above 0 up to `decay_steps`, and stays there."""
@@ -16,10 +14,10 @@ def rate_factor(step: int, warmup_steps: int, decay: str, decay_steps: int) -> f
     return {"none": 1.0, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}[decay]
 
 
-def evidence_factor(datums: Sequence[Datum], usual: int | None) -> float:
+def evidence_factor(datums: Sequence[Datum], enough: int | None) -> float:
     """Adam takes as long a step on one mistake as on twenty, though it is then mostly noise.
 
     A step whose advantages are all positive counts as one mistake, so that it still trains.
     """
     mistakes = sum(math.fsum(datum.advantages) < 0 for datum in datums)
-    return min(max(mistakes, 1) / usual, _MOST_FOR_EVIDENCE) if usual else 1.0
+    return min(max(mistakes, 1) / enough, 1.0) if enough else 1.0

@@ -36,7 +36,7 @@ class OptimizerSettings(Settings):
     decay_steps: int | None = Field(None, ge=1)
     """The last step of the decay; by default `steps`."""
     evidence: int | None = Field(None, ge=1)
-    """Scale a step's rate by its rollouts of negative advantage over this, up to 1.5. The defaults choose 10."""
+    """A step with fewer rollouts of negative advantage takes that share of the rate. The defaults choose 10."""
 
     @field_validator("type")
     @classmethod
