@@ -32,7 +32,8 @@ def cost_of(target: float, points: np.ndarray) -> str:
 
 def main(folder: Path) -> None:
     comparisons = json.loads((folder / "verdict.json").read_text())["comparisons"]
-    runs = {arm.name: sorted(arm.glob("seed-*")) for arm in sorted(folder.iterdir()) if any(arm.glob("seed-*"))}
+    arms = [arm for arm in sorted(folder.iterdir()) if any(arm.glob("seed-*"))]
+    runs = {arm.name: sorted(arm.glob("seed-*"), key=lambda run: int(run.name.removeprefix("seed-"))) for arm in arms}
     curves = {arm: np.array([curve(run) for run in seeds]) for arm, seeds in runs.items()}
     target = curves[comparisons[0]["control"]][:, -1, 0].mean()
     print(f"| arm | final accuracy by seed | mean | rollouts to {target:.1%} | CPU s to it | CPU s in all | variance |")
