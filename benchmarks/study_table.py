@@ -35,7 +35,7 @@ def main(folder: Path) -> None:
     arms = [arm for arm in sorted(folder.iterdir()) if any(arm.glob("seed-*"))]
     runs = {arm.name: sorted(arm.glob("seed-*"), key=lambda run: int(run.name.removeprefix("seed-"))) for arm in arms}
     curves = {arm: np.array([curve(run) for run in seeds]) for arm, seeds in runs.items()}
-    target = curves[comparisons[0]["control"]][:, -1, 0].mean()
+    target = curves[comparisons[0]["control"]].mean(0)[-1, 0]
     print(f"| arm | final accuracy by seed | mean | rollouts to {target:.1%} | CPU s to it | CPU s in all | variance |")
     print("|---" * 7 + "|")
     for arm, points in curves.items():
