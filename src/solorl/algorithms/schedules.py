@@ -19,5 +19,7 @@ def evidence_factor(datums: Sequence[Datum], enough: int | None) -> float:
 
     A step whose advantages are all positive counts as one mistake, so that it still trains.
     """
+    if enough is None:
+        return 1.0
     mistakes = sum(math.fsum(datum.advantages) < 0 for datum in datums)
-    return min(max(mistakes, 1) / enough, 1.0) if enough else 1.0
+    return min(max(mistakes, 1) / enough, 1.0)
