@@ -65,9 +65,9 @@ class Answers:
 def _at_rate(rate: float) -> dict[str, Any]:
     """What the defaults choose, written out, since a recipe that sets a rate gets less of it."""
     chosen = with_defaults(load_recipe({"model.name": MODEL, "task.name": "largest"}))
-    keys = "betas", "max_gradient_norm", "evidence"
-    optimizer = {f"optimizer.{key}": getattr(chosen.optimizer, key) for key in keys}
-    return optimizer | {"optimizer.lr": rate, "sampling.target_entropy": chosen.sampling.target_entropy}
+    tables = {name: getattr(chosen, name) for name in ("optimizer", "sampling")}
+    keys = {f"{name}.{key}": getattr(table, key) for name, table in tables.items() for key in table.model_fields_set}
+    return keys | {"optimizer.lr": rate}
 
 
 def settings_of(entrant: str, task: str) -> dict[str, Any]:

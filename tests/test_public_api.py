@@ -72,12 +72,13 @@ KEYS = {
         "code_seconds code_memory_gb "
         "instruction prefill thinking template adapt_prompts reward_seconds reward_retries validation validation_size"
     ),
-    "sampling": "max_tokens temperature stop target_entropy",
+    "sampling": "max_tokens temperature stop target_entropy min_temperature stratified",
     "baseline": "type bandwidth window correct_drift shrinkage leave_one_out std_scaling mean_scaling tau per_token",
     "curriculum": "type drop_uniform_groups max_refills column pool samples low high",
     "loss": "type clip_low clip_high normalization updates_per_batch kl_penalty mask_truncated",
     "optimizer": (
-        "type lr betas eps weight_decay max_gradient_norm warmup_steps warmup_ratio decay decay_steps evidence"
+        "type lr betas eps weight_decay max_gradient_norm warmup_steps warmup_ratio decay decay_steps evidence "
+        "target_kl"
     ),
     "backend": (
         "type deadline_seconds busy_waits device path memory_gb token_budget reuse_activations "

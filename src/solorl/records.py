@@ -126,6 +126,8 @@ class Decoding(Record):
     """The next call may continue these samples, so their keys are worth keeping. It then gets no `prompt_logprob`."""
     earlier: tuple[tuple[Request, ...], ...] = ()
     """The calls before this one, which a learner that lost their keys makes again if rounding depends on that."""
+    strata: int = 1
+    """Requests whose seeds have the same quotient by this are one stratified sample of the distribution."""
 
     def after(self, calls: Iterable[tuple[Request, ...]]) -> Self:
         return replace(self, earlier=tuple(calls)) if self.goes_on else self

@@ -3,7 +3,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from solorl.algorithms.rate import HIGHEST, LOWEST, TARGET, AutoRate, first_rate, policy_kl
+from solorl.algorithms.rate import HIGHEST, LOWEST, TARGET, AutoRate, first_rate, policy_kl, token_target
 from solorl.algorithms.schedules import evidence_factor
 from solorl.errors import InputError
 from solorl.recipes.loading import load_recipe
@@ -37,34 +37,42 @@ def test_the_rate_soon_finds_the_one_that_gives_the_target_and_then_only_falls(i
     for updates in range(1, 73):
         rates.append((rate := replace(rate, updates=updates)).current)
         if rate.to_measure([datum()]):
-            rate, measured = rate.corrected(TARGET * (rates[-1] / ideal) ** 2, rates[-1], [datum()]), measured + 1
+            rate, measured = rate.corrected(TARGET * (rates[-1] / ideal) ** 2, rates[-1], TARGET), measured + 1
     assert ideal / 4 < rates[6] < ideal * 3 and measured <= 12
     assert rates[6:] == sorted(rates[6:], reverse=True)
 
 
 def test_a_schedule_is_not_undone():
-    assert AutoRate(1e-3, 1).corrected(4 * TARGET / 100, 1e-4, [datum()]).lr == pytest.approx(1e-3)
+    assert AutoRate(1e-3, 1).corrected(4 * TARGET / 100, 1e-4, TARGET).lr == pytest.approx(1e-3)
 
 
-def test_a_long_reply_may_move_no_further_in_all_than_a_short_one():
-    short, long = (AutoRate(1e-3, 1).corrected(2 / length, 1e-3, [datum(length)]).lr for length in (5, 500))
-    assert short == pytest.approx(long)
+@pytest.mark.parametrize(("of_reply", "in_all"), [(None, 1), (1.0, 1), (0.25, 0.25)])
+def test_a_long_reply_may_move_no_further_in_all_than_a_short_one(of_reply, in_all):
+    for length in (5, 500):
+        assert length * token_target([datum(length)], [0], of_reply) == pytest.approx(in_all)
 
 
-def test_a_policy_that_hardly_moves_because_it_is_sure_gets_no_higher_rate():
+def test_a_replys_target_is_read_from_the_whole_step_and_not_from_the_few_that_are_measured():
+    sure = replace(datum(5), sampler_logprobs=(-0.01,) * 5)
+    assert token_target([sure, datum(5)], [0], None) == pytest.approx(0.01 * TARGET)
+    assert token_target([sure, datum(5)], [0], 1.0) == pytest.approx(0.2)
+
+
+@pytest.mark.parametrize("of_reply", [None, 1.0])
+def test_a_policy_that_hardly_moves_because_it_is_sure_gets_no_higher_rate(of_reply):
     sure = replace(datum(5), sampler_logprobs=(-0.002,) * 5)
-    assert AutoRate(1e-3, 1).corrected(0.002, 1e-3, [sure]).lr < 1e-3
-    assert AutoRate(1e-3, 12, searching=False).corrected(0.0, 1e-3, [datum()]).lr == 1e-3
+    assert AutoRate(1e-3, 1).corrected(0.01, 1e-3, token_target([sure], [0], of_reply)).lr < 1e-3
+    assert AutoRate(1e-3, 12, searching=False).corrected(0.0, 1e-3, TARGET).lr == 1e-3
 
 
 def test_a_cooled_policy_may_move_as_far_in_its_logits():
-    plain, cooled = (AutoRate(1e-3, 1).corrected(0.5 / share**2 / 4, 1e-3, [datum()], share) for share in (1, 0.5))
+    plain, cooled = (AutoRate(1e-3, 1).corrected(0.5 / share**2 / 4, 1e-3, TARGET, share) for share in (1, 0.5))
     assert cooled.lr == pytest.approx(plain.lr) and 1e-3 < plain.lr < 3e-3
 
 
 def test_the_rate_stays_within_its_bounds():
-    assert AutoRate(HIGHEST, 8).corrected(0.0, HIGHEST, [datum()]).lr == HIGHEST
-    assert AutoRate(LOWEST, 8).corrected(5.0, LOWEST, [datum()]).lr == LOWEST
+    assert AutoRate(HIGHEST, 8).corrected(0.0, HIGHEST, TARGET).lr == HIGHEST
+    assert AutoRate(LOWEST, 8).corrected(5.0, LOWEST, TARGET).lr == LOWEST
 
 
 def test_only_a_few_trained_rollouts_are_measured():
@@ -87,3 +95,7 @@ def test_a_step_is_as_long_as_its_mistakes_are_many(mistakes, factor):
     datums = [datum(3, -0.01)] * mistakes + [datum(2, 7.0), datum(2, 0.0)]
     assert evidence_factor(datums, 10) == pytest.approx(factor)
     assert evidence_factor(datums, None) == 1
+
+
+def test_advantages_whose_sum_overflows_still_count():
+    assert evidence_factor([datum(3, -1e308)] * 2, 4) == 0.5

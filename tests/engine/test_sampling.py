@@ -43,6 +43,25 @@ def test_sampled_frequencies_follow_the_softmax_at_each_token(path, temperature)
     assert_follows(ids[:, 1], second)
 
 
+@pytest.mark.parametrize("member", [0, 7])
+def test_each_member_of_a_stratified_group_follows_the_softmax_too(member):
+    learner = open_learner("llama")
+    learner.engine.budget.rows = 4096
+    requests = [Request(PROMPT, 8 * group + member) for group in range(6000)]
+    ids = np.array([sample.sampled_ids for sample in learner.sample(requests, Decoding(2, 0.5, (), strata=8))])
+    first = softmax_after(learner.policy, PROMPT, 0.5)
+    assert_follows(ids[:, 0], first)
+    second = sum(p * softmax_after(learner.policy, (*PROMPT, token), 0.5) for token, p in enumerate(first))
+    assert_follows(ids[:, 1], second)
+
+
+def test_a_stratified_rollout_is_the_same_alone_as_in_its_group():
+    learner, decoding = open_learner("llama"), Decoding(6, 1.0, (), strata=4)
+    requests = [Request(PROMPT, seed) for seed in range(40, 48)]
+    together = [sample.sampled_ids for sample in learner.sample(requests, decoding)]
+    assert together == [learner.sample([request], decoding)[0].sampled_ids for request in requests]
+
+
 def open_folder(folder):
     return LocalSettings(device="cpu").open(Blueprint(ModelSettings(name=str(folder)), OptimizerSettings(), 0))
 

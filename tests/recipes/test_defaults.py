@@ -64,18 +64,51 @@ def test_the_pace_is_chosen_where_all_of_it_is_open(keys):
 def test_the_pace_is_left_alone_anywhere_else(keys):
     recipe = with_defaults(load_recipe(OPEN, keys))
     assert (recipe.sampling.target_entropy, recipe.optimizer.betas) == (None, (0.9, 0.95))
-    assert recipe.optimizer.evidence is None
+    assert (recipe.optimizer.evidence, recipe.sampling.min_temperature, recipe.sampling.stratified) == (
+        None,
+        None,
+        False,
+    )
 
 
 @pytest.mark.parametrize(
     ("keys", "evidence"),
-    [({}, 10), ({"defaults": 3}, None), ({"optimizer.evidence": None}, None), ({"optimizer.evidence": 4}, 4)],
+    [
+        ({}, 6),
+        ({"defaults": 4}, 10),
+        ({"defaults": 3}, None),
+        ({"optimizer.evidence": None}, None),
+        ({"optimizer.evidence": 4}, 4),
+    ],
     ids=str,
 )
 def test_the_rate_follows_the_evidence_from_the_fourth_edition(keys, evidence):
     optimizer = with_defaults(load_recipe(OPEN, keys)).optimizer
     assert (optimizer.evidence, optimizer.betas) == (evidence, (0.3, 0.95))
-    assert ("optimizer.evidence" in choices(load_recipe(OPEN, keys))) == (evidence == 10)
+    assert choices(load_recipe(OPEN, keys)).count("optimizer.evidence") == (evidence in (6, 10))
+
+
+@pytest.mark.parametrize(
+    ("keys", "stratified", "lowest"),
+    [
+        ({}, True, 0.6),
+        ({"defaults": 4}, False, None),
+        ({"sampling.stratified": False}, False, 0.6),
+        ({"sampling.min_temperature": 0.2}, True, 0.2),
+    ],
+    ids=str,
+)
+def test_groups_are_stratified_and_kept_warm_from_the_fifth_edition(keys, stratified, lowest):
+    sampling = with_defaults(load_recipe(OPEN, keys)).sampling
+    assert (sampling.stratified, sampling.min_temperature, sampling.target_entropy) == (stratified, lowest, 0.3)
+    assert ("sampling.stratified = true" in choices(load_recipe(OPEN, keys))) == stratified
+
+
+@pytest.mark.parametrize(
+    ("keys", "target"), [({}, 1), ({"defaults": 4}, None), ({"optimizer.lr": "auto"}, None)], ids=str
+)
+def test_the_rate_aims_at_a_replys_divergence_from_the_fifth_edition(keys, target):
+    assert with_defaults(load_recipe(OPEN, keys)).optimizer.target_kl == target
 
 
 def test_every_number_of_rollouts_still_runs():

@@ -48,7 +48,9 @@ def test_identities(overrides):
     assert fingerprint(Setup(load_recipe(RECIPE, AS_BEGUN, overrides.split())).identity) == IDENTITIES[overrides]
 
 
-@pytest.mark.parametrize(("edition", "identity"), [(2, "ad8ce1a8aba64281"), (3, "e8781799894d3d39")])
+@pytest.mark.parametrize(
+    ("edition", "identity"), [(2, "ad8ce1a8aba64281"), (3, "e8781799894d3d39"), (4, "8efebd84a366a7ef")]
+)
 def test_the_identity_of_each_earlier_edition_of_the_defaults(edition, identity):
     table = {"model.name": str(RECIPE.with_name("model")), "task.name": "largest", "sampling.max_tokens": 3}
     assert fingerprint(Setup(load_recipe(table, {"defaults": edition})).identity) == identity

@@ -19,7 +19,7 @@ def test_it_learns_with_a_tiny_model(tiny_model, tmp_path, keys):
     assert statistics.mean(rewards[-4:]) > statistics.mean(rewards[:4]) + 0.1
 
 
-@pytest.mark.parametrize("keys", [{}, {"optimizer__evidence": 3}], ids=str)
+@pytest.mark.parametrize("keys", [{}, {"optimizer__evidence": 3, "optimizer__target_kl": 1}], ids=str)
 def test_a_kill_or_a_lost_model_while_measuring_changes_no_bit(recipe, out, script, tmp_path, keys):
     auto = recipe(steps=7, optimizer__lr="auto", **keys)
     train(auto, tmp_path / "whole")

@@ -40,6 +40,19 @@ def policy_kl(datums: Sequence[Datum], before: Sequence[Sequence[float]], after:
     return float(np.mean(2 * np.expm1(np.minimum(log_ratios, _LARGEST_LOG_RATIO) / 2) ** 2))
 
 
+def token_target(datums: Sequence[Datum], measured: Sequence[int], of_reply: float | None) -> float:
+    """The divergence that a step's update should cause in a token. `of_reply` is `optimizer.target_kl`.
+
+    A policy that is sure of its tokens hardly moves on them, however much else an update breaks, so it gets less.
+    """
+    chosen = datums if of_reply else [datums[index] for index in measured]
+    surprises = [-each for datum in chosen for each in compress(datum.sampler_logprobs, datum.action_mask)]
+    surprise = max(fmean(surprises), _LEAST_SURPRISE)
+    if of_reply:
+        return min(of_reply * len(chosen) / len(surprises), surprise)
+    return TARGET * min(1, _SHORT_REPLY * len(chosen) / len(surprises), surprise)
+
+
 @dataclass(frozen=True)
 class AutoRate:
     """All the state there is. It is journalled with each step."""
@@ -60,14 +73,11 @@ class AutoRate:
     def current(self) -> float:
         return self.lr / math.sqrt(1 + 3 * max(self.updates - 1, 0) / _HALVED_AFTER)
 
-    def corrected(self, kl: float, used: float, datums: Sequence[Datum], cooled: float = 1.0) -> "AutoRate":
-        """After an update at the rate `used`, which caused the divergence `kl` on `datums`.
+    def corrected(self, kl: float, used: float, target: float, cooled: float = 1.0) -> "AutoRate":
+        """After an update at the rate `used`, which caused the divergence `kl` in a token.
 
-        They were sampled at the share `cooled` of the recipe's temperature, which magnifies every change of a logit.
+        It was sampled at the share `cooled` of the recipe's temperature, which magnifies every change of a logit.
         """
-        surprises = [-each for datum in datums for each in compress(datum.sampler_logprobs, datum.action_mask)]
-        # A policy that is sure of its tokens hardly moves on them, however much else an update breaks.
-        target = TARGET * min(1, _SHORT_REPLY * len(datums) / len(surprises), max(fmean(surprises), _LEAST_SURPRISE))
         target *= (_FIRST_UPDATE if self.updates == 1 else 1) / cooled**2
         # The divergence grows with the square of the rate.
         wanted = used * math.sqrt(target / max(kl, 1e-12)) / self.current

@@ -21,5 +21,5 @@ def evidence_factor(datums: Sequence[Datum], enough: int | None) -> float:
     """
     if enough is None:
         return 1.0
-    mistakes = sum(math.fsum(datum.advantages) < 0 for datum in datums)
+    mistakes = sum(sum(datum.advantages) < 0 for datum in datums)
     return min(max(mistakes, 1) / enough, 1.0)

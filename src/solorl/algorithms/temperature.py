@@ -8,7 +8,7 @@ from statistics import fmean
 from solorl.records import Rollout
 
 _FIRST, _LOWEST = 0.6, 0.4
-"""Shares of the recipe's temperature."""
+"""Shares of the recipe's temperature. The second holds where it gives no `min_temperature`."""
 _GAIN, _LARGEST_CHANGE = 0.25, 1.25
 """One step's entropy is a noisy measure, so the temperature goes only a part of the way."""
 
@@ -25,10 +25,11 @@ class Thermostat:
 
     highest: float
     target: float | None
+    lowest: float | None = None
 
     @property
     def first(self) -> float:
-        return self.highest * _FIRST if self.target else self.highest
+        return self._within(self.highest * _FIRST) if self.target else self.highest
 
     def following(self, temperature: float, rollouts: Sequence[Rollout]) -> float:
         """For the step after the one that sampled `rollouts` at `temperature`."""
@@ -36,4 +37,7 @@ class Thermostat:
             return temperature
         wanted = (self.target / measured) ** _GAIN if measured > 0 else _LARGEST_CHANGE
         change = min(max(wanted, 1 / _LARGEST_CHANGE), _LARGEST_CHANGE)
-        return min(max(temperature * change, self.highest * _LOWEST), self.highest)
+        return self._within(temperature * change)
+
+    def _within(self, temperature: float) -> float:
+        return min(max(temperature, self.lowest or self.highest * _LOWEST), self.highest)

@@ -36,7 +36,9 @@ class OptimizerSettings(Settings):
     decay_steps: int | None = Field(None, ge=1)
     """The last step of the decay; by default `steps`."""
     evidence: int | None = Field(None, ge=1)
-    """A step with fewer rollouts of negative advantage takes that share of the rate. The defaults choose 10."""
+    """A step with fewer rollouts of negative advantage takes that share of the rate. The defaults choose 6."""
+    target_kl: float | None = Field(None, gt=0)
+    """For `auto`: the KL divergence that an update should cause in a reply. The defaults choose 1."""
 
     @field_validator("type")
     @classmethod

@@ -14,6 +14,7 @@ from torch import Tensor
 from solorl import progress
 from solorl.engine.base import BurstDecoder, Decoder, Engine
 from solorl.engine.bursts import run_burst
+from solorl.engine.strata import Uniforms
 from solorl.engine.tape import Tape
 from solorl.records import Decoding, Features, Request, Sample, StopReason, Tokens
 
@@ -25,7 +26,7 @@ Stopper = Callable[[list[int]], bool] | None
 @dataclass
 class _Sequence:
     prompt: Tokens
-    random: np.random.Generator
+    uniforms: Uniforms
     forced: Tokens | None
     tokens: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
@@ -73,7 +74,7 @@ def generate(
     if not requests:
         return []
     rollouts = [
-        _Sequence(request.prompt_ids, np.random.default_rng(request.seed), forced[index] if forced else None)
+        _Sequence(request.prompt_ids, Uniforms(request.seed, decoding.strata), forced[index] if forced else None)
         for index, request in enumerate(requests)
     ]
     progress.follow(rollouts, "rollouts", done=lambda r: r.stop_reason, tokens=lambda r: len(r.tokens))
@@ -147,7 +148,7 @@ def _grow(engine: Engine, rows: list[Row], hidden: Tensor, decoding: Decoding, s
         tokens = [rollout.forced[len(rollout.tokens)] for rollout in rollouts if rollout.forced]
         logprobs = engine.head.logprobs(hidden, places, tokens, decoding.temperature).tolist()
     else:
-        uniforms = np.array([rollout.random.random(2) for rollout in rollouts])
+        uniforms = np.concatenate([rollout.uniforms.take(1) for rollout in rollouts])
         tokens, logprobs = engine.head.draw(hidden, places, uniforms, decoding.temperature)
     states = _on_host(hidden, decoding)
     for rollout, place, token, logprob in zip(rollouts, places, tokens, logprobs, strict=True):
@@ -163,7 +164,7 @@ def _grow_in_burst(
         return rows
     rollouts = [rollout for (rollout,) in rows]
     count = min(engine.burst, decoding.max_tokens - max(len(rollout.tokens) for rollout in rollouts))
-    uniforms = np.stack([rollout.random.random((count, 2)) for rollout in rollouts], 1)
+    uniforms = np.stack([rollout.uniforms.take(count) for rollout in rollouts], 1)
     decoder.reserve(parents, count)
     burst = run_burst(engine, decoder, [rollout.tokens[-1] for rollout in rollouts], uniforms, decoding.temperature)
     for step in zip(burst.tokens, burst.logprobs, _on_host(burst.hidden, decoding), strict=True):

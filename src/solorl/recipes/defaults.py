@@ -1,6 +1,7 @@
 """What a recipe leaves open: the method, rate and pace. A stored run keeps the edition that it began with."""
 
-from typing import Any
+import json
+from typing import Any, NamedTuple
 
 from solorl.algorithms.baselines.group import GroupSettings
 from solorl.recipes.recipe import Recipe
@@ -8,7 +9,26 @@ from solorl.recipes.recipe import Recipe
 _ROLLOUTS = 32
 _GROUP_SIZES = (8, 6, 10, 7, 9, 12, 5, 4, 11, 13)
 """The first that divides `rollouts` among two prompts or more is taken."""
-_ENTROPY, _BETAS, _EVIDENCE = 0.3, (0.3, 0.95), 10
+_ENTROPY, _BETAS = 0.3, (0.3, 0.95)
+
+
+class _Addition(NamedTuple):
+    """A key that the pace has from this edition on, unless the recipe sets it."""
+
+    edition: int
+    table: str
+    key: str
+    value: Any
+    words: str
+
+
+_ADDITIONS = (
+    _Addition(4, "optimizer", "evidence", 10, "shorter steps on fewer mistakes"),
+    _Addition(5, "optimizer", "evidence", 6, "shorter steps on fewer mistakes"),
+    _Addition(5, "optimizer", "target_kl", 1.0, "a set distance for each update"),
+    _Addition(5, "sampling", "min_temperature", 0.6, "no cooling below the start"),
+    _Addition(5, "sampling", "stratified", True, "rollouts spread evenly over each group"),
+)
 
 
 def with_defaults(recipe: Recipe) -> Recipe:
@@ -28,8 +48,7 @@ def choices(recipe: Recipe) -> str | None:
     if _pace(recipe):
         parts.append(f"a temperature that keeps replies varied (sampling.target_entropy = {_ENTROPY})")
         parts.append(f"little momentum (optimizer.betas = {list(_BETAS)})")
-        if _evidence(recipe):
-            parts.append(f"shorter steps on fewer mistakes (optimizer.evidence = {_EVIDENCE})")
+        parts += [f"{each.words} ({each.table}.{each.key} = {json.dumps(each.value)})" for each in _additions(recipe)]
     if rate := _rate(recipe):
         norm = rate["optimizer"].max_gradient_norm
         parts.append(f'a rate that sets itself (optimizer.lr = "auto", optimizer.max_gradient_norm = {norm:g})')
@@ -62,14 +81,17 @@ def _pace(recipe: Recipe) -> dict[str, Any]:
     """
     given = recipe.sampling.model_fields_set | recipe.optimizer.model_fields_set
     left_open = not given & {"temperature", "target_entropy", "betas"} and _method(recipe) and _rate(recipe)
-    own_sampler = recipe.backend.type in ("local", "ray") and recipe.sampler.type == "learner"
-    if recipe.defaults < 3 or recipe.warm_start.on or not (left_open and own_sampler):
+    if recipe.defaults < 3 or recipe.warm_start.on or not (left_open and recipe.own_sampler):
         return {}
-    return {
+    tables = {
         "sampling": recipe.sampling.model_copy(update={"target_entropy": _ENTROPY}),
-        "optimizer": _rate(recipe)["optimizer"].model_copy(update={"betas": _BETAS} | _evidence(recipe)),
+        "optimizer": _rate(recipe)["optimizer"].model_copy(update={"betas": _BETAS}),
     }
+    for each in _additions(recipe):
+        tables[each.table] = tables[each.table].model_copy(update={each.key: each.value})
+    return tables
 
 
-def _evidence(recipe: Recipe) -> dict[str, Any]:
-    return {} if recipe.defaults < 4 or "evidence" in recipe.optimizer.model_fields_set else {"evidence": _EVIDENCE}
+def _additions(recipe: Recipe) -> list[_Addition]:
+    latest = {each.key: each for each in _ADDITIONS if each.edition <= recipe.defaults}
+    return [each for each in latest.values() if each.key not in getattr(recipe, each.table).model_fields_set]

@@ -41,6 +41,10 @@ class SamplingSettings(Settings):
     """Of the full softmax, in the sampler and the learner alike; 0 takes the argmax."""
     target_entropy: float | None = Field(None, gt=0)
     """Train at the temperature, up to `temperature`, that gives a token this entropy. The defaults choose 0.3."""
+    min_temperature: float | None = Field(None, gt=0)
+    """The least that `target_entropy` cools to; unset, 0.4 of `temperature`. The defaults choose 0.6."""
+    stratified: bool = False
+    """Spread a group's rollouts evenly over the policy's distribution. The defaults choose it."""
     stop: list[str] = Field(default=[])
     """A reply ends with the token that completes one of these strings, in training and in evaluation."""
 
@@ -152,7 +156,7 @@ class Recipe(Settings):
     """Rollouts per step. It is 32 where the method is left open too."""
     group_size: int = Field(1, ge=1)
     """Rollouts per prompt. Where neither this nor `[baseline]` is set, it is 8, with `group` and `mean_scaling`."""
-    defaults: Literal[1, 2, 3, 4] = 4
+    defaults: Literal[1, 2, 3, 4, 5] = 5
     """Their [edition](algorithms.md#the-defaults). A folder keeps its own."""
     checkpoint_every: int = Field(10, ge=1)
     """Steps between checkpoints. A resumed run replays the updates since the last one."""
@@ -245,6 +249,10 @@ class Recipe(Settings):
         if self.rollouts == 1 and self.baseline.type in ("batch_mean", "tfidf"):
             raise ValueError(f"the {self.baseline.type} baseline needs other rollouts in the step. Raise rollouts")
         return self
+
+    @property
+    def own_sampler(self) -> bool:
+        return self.backend.type in ("local", "ray") and self.sampler.type == "learner"
 
     def to_json(self) -> dict[str, Any]:
         """Every key with its value. Python objects are given by name."""

@@ -2,7 +2,7 @@
 
 from dataclasses import asdict, replace
 
-from solorl.algorithms.rate import AutoRate, first_rate
+from solorl.algorithms.rate import AutoRate, first_rate, token_target
 from solorl.algorithms.schedules import evidence_factor, rate_factor
 from solorl.store.journal import Batch, Journal
 from solorl.training.setup import Setup
@@ -18,7 +18,7 @@ def with_rate(batch: Batch, last: Batch | None, setup: Setup, journal: Journal) 
     rate = AutoRate(**last.source_state["rate"]) if last else AutoRate(first_rate(model.lora_rank, model.lora_alpha))
     if last and (kl := journal.commitment(last.step)["metrics"].get("policy_kl")) is not None:
         cooled = last.temperature / setup.thermostat.highest if last.temperature else 1.0
-        rate = rate.corrected(kl, last.lr, [last.datums[index] for index in last.measured], cooled)
+        rate = rate.corrected(kl, last.lr, token_target(last.datums, last.measured, optimizer.target_kl), cooled)
     counts = batch.updates > 0 and batch.step >= optimizer.warmup_steps
     rate = replace(rate, updates=rate.updates + counts)
     measured = rate.to_measure(batch.datums) if counts else []

@@ -26,6 +26,9 @@ from solorl.training.session import Session
 from solorl.training.setup import Setup
 from solorl.training.transcripts import Transcripts
 
+_MOST_STRATA = 64
+"""A draw costs in proportion, so a larger group is several stratified samples."""
+
 
 class RolloutSource:
     def __init__(self, setup: Setup, journal: Journal, session: Session, teacher: Session | None = None) -> None:
@@ -82,7 +85,8 @@ class RolloutSource:
     def _draw(self, step: int, state: dict[str, Any], temperature: float) -> "_Draws":
         """Sample and grade, from the curriculum's `state`. Under a lag, this overlaps the step before."""
         recipe, self.curriculum.state = self.setup.recipe, copy.deepcopy(state)
-        decoding = replace(self.setup.decoding, temperature=temperature)
+        strata = min(recipe.group_size, _MOST_STRATA) if recipe.sampling.stratified else 1
+        decoding = replace(self.setup.decoding, temperature=temperature, strata=strata)
         sampler = JournalledSampler(self.session, self.journal, step, decoding, recipe.strict)
         draws, prompts = _Draws(self.setup, sampler), recipe.rollouts // recipe.group_size
         with progress.phase("sampling and grading"), logged.collecting() as draws.reported:
@@ -124,8 +128,7 @@ class _Draws:
             prompt = setup.task.prompt(setup.task.train[index])
             shared = environment_seed(prompt.problem, setup.recipe.seed, self.step, self._samples_of[prompt.problem.id])
             for _ in range(samples):
-                seed = derive_seed(setup.recipe.seed, self.step, prompt.problem.id, self._samples_of[prompt.problem.id])
-                episodes.append(Episode(prompt, seed, self._groups, shared))
+                episodes.append(Episode(prompt, self._seed(prompt.problem.id), self._groups, shared))
                 self._samples_of[prompt.problem.id] += 1
             self._groups += 1
         played = run_episodes(episodes, self.sampler, self._grade, setup.task, self.step, Transcripts(self.sampler))
@@ -133,6 +136,12 @@ class _Draws:
         self.spent += rollouts
         self.computed_tokens += count_nodes([r.prompt_ids + r.sampled_ids[:-1] for r in rollouts])
         return [rollouts[start : start + samples] for start in range(0, len(rollouts), samples)]
+
+    def _seed(self, problem_id: str) -> int:
+        """Of the problem's next rollout, in the form that `Decoding.strata` reads."""
+        strata = self.sampler.decoding.strata
+        sample, member = divmod(self._samples_of[problem_id], strata)
+        return derive_seed(self.setup.recipe.seed, self.step, problem_id, sample) // strata * strata + member
 
     def _grade(self, replies: list[Reply]) -> list[Score]:
         started = time.monotonic()

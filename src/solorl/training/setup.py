@@ -66,7 +66,9 @@ class Setup:
         longest = self.task.longest_prompt + recipe.sampling.max_tokens
         self.blueprint = Blueprint(recipe.model, recipe.optimizer, recipe.seed, weights, longest, trains)
         baseline = self.new_baseline()
-        self.thermostat = Thermostat(recipe.sampling.temperature, recipe.sampling.target_entropy if trains else None)
+        sampling = recipe.sampling
+        target = sampling.target_entropy if trains else None
+        self.thermostat = Thermostat(sampling.temperature, target, sampling.min_temperature)
         self.decoding = Decoding(
             recipe.sampling.max_tokens,
             self.thermostat.first,
@@ -83,6 +85,8 @@ class Setup:
                 f"loss.type: {recipe.loss.type} is not a function. "
                 "Name one that takes logprobs, sampler_logprobs and advantages."
             )
+        if trains and sampling.stratified and not recipe.own_sampler:
+            raise InputError("sampling.stratified: a Tinker or vLLM server draws each rollout on its own. Remove it.")
         recipe.sampler.check(recipe.backend, self.blueprint, self.decoding)
         recipe.backend.check(self.blueprint, self.decoding)
         pays = self.task.settings.rewards or self.task.own or getattr(recipe.task, "environment", None)
