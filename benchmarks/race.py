@@ -147,7 +147,7 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=Path("runs/race-benchmark"))
     parser.add_argument("--task", choices=list(TASKS), action="append", help="by default, all")
     parser.add_argument("--entrant", action="append", help="defaults, grpo, supervised or trl; by default not trl")
-    parser.add_argument("--seed", type=int, action="append", help="by default, 5 to 10")
+    parser.add_argument("--seed", type=int, action="append", help="by default, 17 to 22")
     parser.add_argument("--clock", choices=["cpu_seconds", "computed_tokens"], default="cpu_seconds")
     parser.add_argument("--budget", type=float, default=24, help="on that clock; long replies get four times as much")
     parser.add_argument("--table", action="store_true", help="only print the results so far")
@@ -159,7 +159,7 @@ def main() -> None:
         return [row for row in durable.read_rows(path) if row["terms"] == terms]
 
     entrants = arguments.entrant or ["defaults", "grpo", "supervised"]
-    jobs = [] if arguments.table else product(arguments.seed or range(5, 11), arguments.task or TASKS, entrants)
+    jobs = [] if arguments.table else product(arguments.seed or range(17, 23), arguments.task or TASKS, entrants)
     with load_recipe({"model.name": MODEL, "task.name": "largest"}).backend.held():
         for seed, task, entrant in jobs:
             job = {"task": task, "entrant": entrant, "seed": seed, "terms": terms}
