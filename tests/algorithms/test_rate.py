@@ -58,10 +58,10 @@ def test_a_replys_target_is_read_from_the_whole_step_and_not_from_the_few_that_a
     assert token_target([sure, datum(5)], [0], 1.0) == pytest.approx(0.2)
 
 
-@pytest.mark.parametrize("of_reply", [None, 1.0])
-def test_a_policy_that_hardly_moves_because_it_is_sure_gets_no_higher_rate(of_reply):
+@pytest.mark.parametrize(("of_reply", "kl"), [(None, 0.002), (1.0, 0.01)])
+def test_a_policy_that_hardly_moves_because_it_is_sure_gets_no_higher_rate(of_reply, kl):
     sure = replace(datum(5), sampler_logprobs=(-0.002,) * 5)
-    assert AutoRate(1e-3, 1).corrected(0.01, 1e-3, token_target([sure], [0], of_reply)).lr < 1e-3
+    assert AutoRate(1e-3, 1).corrected(kl, 1e-3, token_target([sure], [0], of_reply)).lr < 1e-3
     assert AutoRate(1e-3, 12, searching=False).corrected(0.0, 1e-3, TARGET).lr == 1e-3
 
 

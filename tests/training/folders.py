@@ -68,6 +68,15 @@ def killed(script, cue, recipe, folder, command=train):
     script.reset()
 
 
+def assert_a_kill_changes_nothing(script, cue, recipe, folder, whole):
+    """Train in `whole`, and in `folder` with a kill before `cue`."""
+    train(recipe, whole)
+    script.reset()
+    killed(script, cue, recipe, folder)
+    train(recipe, folder)
+    assert results(folder) == results(whole)
+
+
 def flip_a_bit(path):
     data = bytearray(path.read_bytes())
     data[-5] ^= 1

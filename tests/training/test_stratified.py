@@ -8,7 +8,7 @@ import pytest
 import solorl
 from solorl.store.journal import Journal
 from tests import runs
-from tests.training.folders import killed, results, train
+from tests.training.folders import assert_a_kill_changes_nothing
 
 
 def spread_of_first_tokens(folder):
@@ -31,12 +31,7 @@ def test_groups_differ_less_by_chance(tiny_model, tmp_path, size):
 def test_a_kill_changes_no_bit(recipe, out, script, tmp_path, call, monkeypatch):
     monkeypatch.setattr(solorl.Recipe, "own_sampler", True)
     stratified = recipe(steps=4, group_size=4, sampling__stratified=True)
-    train(stratified, tmp_path / "whole")
-    script.reset()
-    killed(script, call, stratified, out)
-    script.reset()
-    train(stratified, out)
-    assert results(out) == results(tmp_path / "whole")
+    assert_a_kill_changes_nothing(script, call, stratified, out, tmp_path / "whole")
 
 
 @pytest.mark.parametrize("keys", [{"backend__type": "tinker"}, {"sampler__type": "vllm"}], ids=str)

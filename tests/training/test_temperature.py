@@ -4,7 +4,7 @@ import pytest
 
 import solorl
 from tests import runs
-from tests.training.folders import killed, results, train
+from tests.training.folders import assert_a_kill_changes_nothing
 
 
 def test_sampler_learner_teacher_and_start_share_each_steps_temperature(tiny_model, tmp_path):
@@ -23,10 +23,5 @@ def test_it_cools_no_further_than_asked_and_is_never_above_the_recipes(tiny_mode
 @pytest.mark.parametrize("call", [("sample", 3), ("update", 2), ("update", 3)], ids=str)
 def test_a_kill_changes_no_bit(recipe, out, script, tmp_path, call):
     steered = recipe(steps=5, sampling__target_entropy=5, optimizer__lr="auto")
-    train(steered, tmp_path / "whole")
-    script.reset()
-    killed(script, call, steered, out)
-    script.reset()
-    train(steered, out)
-    assert results(out) == results(tmp_path / "whole")
+    assert_a_kill_changes_nothing(script, call, steered, out, tmp_path / "whole")
     assert len({row["temperature"] for row in runs.rows(out / "metrics.jsonl")}) > 2
